@@ -1,0 +1,1 @@
+"""Primitives, levels, storages and `Tensor`: what every operator and transform builds on."""

@@ -1,0 +1,124 @@
+"""The levels and the wrapper of `grad`, `vjp` and `jvp`."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import jax
+
+from jtransforms.core.derivatives import Pullback, needed_operands, pushforward
+from jtransforms.core.primitive import Primitive, Wrapper, as_tuple, has_derivative
+from jtransforms.core.state import Level, state
+from jtransforms.core.tape import Node
+from jtransforms.core.types import Value
+
+
+class TensorWrapper(Wrapper):
+    """A value that a differentiating level tracks.
+
+    Its `history` is an edge of the tape in reverse mode, and a tangent in forward mode.
+    """
+
+    __slots__ = ("history",)
+
+    level: DifferentiatingLevel
+
+    def __init__(self, value: Value, level: DifferentiatingLevel, history: Any) -> None:
+        self.value = value
+        self.level = level
+        self.history = history
+
+
+def _flatten(wrapper: TensorWrapper) -> tuple[tuple[Value, Value], tuple[Any, Any]]:
+    if isinstance(wrapper.level, JvpLevel):
+        return (wrapper.value, wrapper.history), (wrapper.level, None)
+    return (wrapper.value, None), (wrapper.level, wrapper.history)
+
+
+def _unflatten(tags: tuple[Any, Any], children: Any) -> TensorWrapper:
+    (level, edge), (value, tangent) = tags, children
+    return TensorWrapper(value, level, tangent if edge is None else edge)
+
+
+jax.tree_util.register_pytree_node(TensorWrapper, _flatten, _unflatten)
+
+
+class DifferentiatingLevel(Level):
+    """What reverse and forward mode share."""
+
+    @property
+    def records(self) -> bool:
+        """Whether operations are tracked right now."""
+        return True
+
+    def unwrap(self, value: Value) -> tuple[Value, Any]:
+        """Split a value into what is inside this level's wrapper and its history, or `None`."""
+        if type(value) is TensorWrapper and value.level is self:
+            return value.value, value.history
+        return value, None
+
+    def wrap(self, value: Value, history: Any) -> Value:
+        """Undo `unwrap`."""
+        return value if history is None else TensorWrapper(value, self, history)
+
+
+class GradLevel(DifferentiatingLevel):
+    """A running `grad` or `vjp`. It records even inside an outer `no_grad`."""
+
+    kind = "grad"
+
+    def __enter__(self) -> Self:
+        self._outer_mode = state.grad_enabled, state.grad_floor
+        if not state.grad_enabled:
+            state.grad_enabled, state.grad_floor = True, self.serial
+        return super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        state.grad_enabled, state.grad_floor = self._outer_mode
+        super().__exit__(*exception)
+
+    @property
+    def records(self) -> bool:
+        """Whether operations are tracked right now."""
+        return state.grad_enabled and self.serial >= state.grad_floor
+
+    def signature(self) -> tuple[Any, ...]:
+        """Return the kind, and whether an outer `no_grad` has silenced this level."""
+        return (self.kind, self.serial >= state.grad_floor)
+
+    def process(self, op: Primitive, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
+        """Run the primitive on the unwrapped operands, and add a node to the tape."""
+        inner, edges = zip(*map(self.unwrap, operands), strict=True)
+        result = op(*inner, **static)
+        outputs = as_tuple(result)
+        if not (op.differentiable and self.records and any(map(has_derivative, outputs))):
+            return result
+        wanted = tuple([edge is not None for edge in edges])
+        saved = needed_operands(op, inner, wanted) + (outputs if op.keeps_outputs else ())
+        node = Node(Pullback(op, static, wanted), saved, edges, len(outputs))
+        if type(result) is not tuple:
+            return TensorWrapper(result, self, (node, 0))
+        return self.track(outputs, node)
+
+    def track(self, outputs: tuple[Value, ...], node: Node) -> tuple[Value, ...]:
+        """Wrap the floating-point and complex outputs of a node."""
+        return tuple(
+            TensorWrapper(output, self, (node, index)) if has_derivative(output) else output
+            for index, output in enumerate(outputs)
+        )
+
+
+class JvpLevel(DifferentiatingLevel):
+    """A running `jvp`."""
+
+    kind = "jvp"
+
+    def process(self, op: Primitive, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
+        """Run the primitive on the unwrapped operands, and push their tangents through it."""
+        inner, tangents = zip(*map(self.unwrap, operands), strict=True)
+        result = op(*inner, **static)
+        outputs = as_tuple(result)
+        if not (op.differentiable and any(map(has_derivative, outputs))):
+            return result
+        wrapped = tuple(map(self.wrap, outputs, pushforward(op, inner, tangents, outputs, static)))
+        return wrapped if type(result) is tuple else wrapped[0]

@@ -1,0 +1,121 @@
+"""The level and the wrapper of `vmap`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+
+from jtransforms.core.primitive import Primitive, Wrapper, freeze
+from jtransforms.core.state import Level
+from jtransforms.core.types import Shape, Value
+
+
+class Pair(NamedTuple):
+    """What a batch rule sees of an operand: a value, and where its batch dimension is, if any."""
+
+    value: Value
+    bdim: int | None
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of one example. Numbers and `None` count as 0-d."""
+        shape: Shape = getattr(self.value, "shape", ())
+        return shape if self.bdim is None else shape[: self.bdim] + shape[self.bdim + 1 :]
+
+
+def raise_escaped() -> NoReturn:
+    """Refuse a per-example value whose `vmap` has returned."""
+    raise RuntimeError(
+        "this tensor escaped from vmap: it holds one value for each example of a call that has "
+        "returned. Return it from the mapped function instead of keeping it in an outside variable."
+    )
+
+
+class BatchedTensor(Wrapper):
+    """One value for each example, stacked along `bdim`, which the user does not see."""
+
+    __slots__ = ("bdim",)
+
+    level: VmapLevel
+
+    def __init__(self, value: Value, level: VmapLevel, bdim: int) -> None:
+        self.value = value
+        self.level = level
+        self.bdim = bdim
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of one example."""
+        shape: Shape = self.value.shape
+        return shape[: self.bdim] + shape[self.bdim + 1 :]
+
+    def after_death(self) -> NoReturn:
+        """Raise: there is no one value that the batch could stand for."""
+        raise_escaped()
+
+
+jax.tree_util.register_pytree_node(
+    BatchedTensor,
+    lambda batched: ((batched.value,), (batched.level, batched.bdim)),
+    lambda tags, children: BatchedTensor(next(iter(children)), *tags),
+)
+
+
+class VmapLevel(Level):
+    """A running `vmap` over `size` examples."""
+
+    kind = "vmap"
+
+    def __init__(self, size: int, randomness: str = "error") -> None:
+        super().__init__()
+        self.size = size
+        self.randomness = randomness
+
+    def signature(self) -> tuple[Any, ...]:
+        """Return the kind, the batch size and the randomness mode."""
+        return (self.kind, self.size, self.randomness)
+
+    def unwrap(self, value: Value) -> Pair:
+        """Take this level's wrapper off a value, if it is the outermost one."""
+        if type(value) is BatchedTensor and value.level is self:
+            return Pair(value.value, value.bdim)
+        return Pair(value, None)
+
+    def wrap(self, value: Value, bdim: int | None) -> Value:
+        """Undo `unwrap`."""
+        return value if bdim is None else BatchedTensor(value, self, bdim)
+
+    def process(self, op: Primitive, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
+        """Apply the primitive's batch rule."""
+        pairs = [self.unwrap(operand) for operand in operands]
+        result = NotImplemented if op.batch_rule is None else op.batch_rule(*pairs, **static)
+        if result is NotImplemented:
+            result = vectorize(op, pairs, static)
+        if isinstance(result[0], tuple):
+            return tuple(self.wrap(*pair) for pair in result)
+        return self.wrap(*result)
+
+
+def vectorize(op: Primitive, pairs: Sequence[Pair], static: dict[str, Any]) -> Any:
+    """Batch a primitive by `jax.vmap` of its kernel. This is the rule of last resort."""
+    bdims = tuple(pair.bdim for pair in pairs)
+    key = ("vmap", freeze(static), bdims)
+    mapped = op.derived.get(key)
+    if mapped is None:
+        mapped = op.derived[key] = Primitive(
+            f"vmap_{op.name}",
+            jax.vmap(op.specialized(static), in_axes=bdims),
+            linear=op.linear,
+            multilinear=op.multilinear,
+            differentiable=op.differentiable,
+        )
+    return batched_at(mapped(*(pair.value for pair in pairs)), 0)
+
+
+def batched_at(result: Any, bdim: int | None) -> Any:
+    """Turn a primitive's output, or each of its outputs, into a pair with the given `bdim`."""
+    if type(result) is tuple:
+        return [Pair(output, bdim) for output in result]
+    return Pair(result, bdim)

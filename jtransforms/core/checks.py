@@ -1,0 +1,104 @@
+"""Checks on the contents of values, which must also work while those are being traced.
+
+Under `jit` a failed check sets a sticky fault: a code for the error, and one number for its
+message. Under a trace that is not ours there is nowhere to put one, and JAX's rules apply.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from jtransforms.core import constants
+from jtransforms.core.batching import BatchedTensor
+from jtransforms.core.primitive import innermost, wrappers
+from jtransforms.core.state import state
+from jtransforms.core.types import Value
+
+_errors: list[tuple[type[Exception], str]] = []
+_codes: dict[tuple[type[Exception], str], int] = {}
+_lock = threading.Lock()
+
+
+def _code(error: type[Exception], message: str) -> int:
+    with _lock:
+        if (error, message) not in _codes:
+            _errors.append((error, message))
+            _codes[error, message] = len(_errors)
+        return _codes[error, message]
+
+
+def record_fault(fault: Value) -> None:
+    """Add a traced fault, which may be clear, to the running region. The first one wins."""
+    region = state.region
+    if region is not None and region.checks and region.trace == get_opaque_trace_state():
+        earlier = region.fault
+        region.fault = fault if earlier is None else jnp.where(earlier[0] != 0, earlier, fault)
+
+
+def raise_fault(fault: Value) -> None:
+    """Raise the error that a concrete fault stands for, if it is set."""
+    code, detail = np.asarray(fault).tolist()
+    if code:
+        error, message = _errors[code - 1]
+        raise error(message.replace("{}", str(detail)))
+
+
+def check(
+    value: Value, is_bad: Callable[[Any], Any], error: type[Exception], message: str
+) -> None:
+    """Raise if `is_bad` holds for an element of `value`, now or when the compiled program runs.
+
+    `is_bad` must act elementwise on NumPy and JAX arrays. A `{}` in the message shows the first
+    bad element, as an integer when it was traced.
+    """
+    array = innermost(value)
+    if constants.is_constant(array):
+        host = np.asarray(constants.evaluate(array))
+        bad = is_bad(host)
+        if bad.any():
+            raise error(message.replace("{}", str(host[bad][0])))
+    elif array.size and state.region is not None and state.region.checks:
+        flat = jax.lax.stop_gradient(array).ravel()
+        bad = is_bad(flat)
+        code = jnp.where(bad.any(), _code(error, message), 0)
+        record_fault(jnp.stack([code, flat[bad.argmax()].real]).astype(jnp.int32))
+
+
+def check_index(
+    index: Value, size: int, dim: int, name: str = "index", *, negative: bool = True
+) -> None:
+    """Raise `IndexError` unless all of `index` is in range for a dimension of `size`."""
+    low = -size if negative else 0
+
+    def is_bad(i: Any) -> Any:
+        i = i.astype("int32") if i.dtype.itemsize < 4 else i
+        return (i < low) | (i >= size)
+
+    message = f"{name}: index {{}} is out of bounds for dimension {dim} with size {size}"
+    check(index, is_bad, IndexError, message)
+
+
+def is_known(value: Value) -> bool:
+    """Return whether `to_host` can give the contents of a value."""
+    batched = any(isinstance(wrapper, BatchedTensor) for wrapper in wrappers(value))
+    return not batched and constants.is_constant(innermost(value))
+
+
+def to_host(value: Value, action: str, way_out: str) -> np.ndarray[Any, Any]:
+    """Return a value's contents, without their history, or explain why `action` cannot have them."""
+    if is_known(value):
+        return np.asarray(constants.evaluate(innermost(value)))
+    if any(isinstance(wrapper, BatchedTensor) for wrapper in wrappers(value)):
+        reason = "which differ between the examples of a vmap"
+    else:
+        reason = "which are not known while jit traces the function"
+    raise RuntimeError(
+        f"{action} depends on the contents of a tensor of shape {value.shape}, {reason}. {way_out}"
+    )

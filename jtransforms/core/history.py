@@ -1,0 +1,102 @@
+"""Separates a value from its derivative history, and joins the two again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.core import Tracer
+
+from jtransforms.core import constants
+from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel, TensorWrapper
+from jtransforms.core.batching import BatchedTensor, VmapLevel
+from jtransforms.core.grad_mode import grad_mode
+from jtransforms.core.primitive import Wrapper, has_derivative, innermost, shed, top_level, wrappers
+from jtransforms.core.rebatch import with_bdim_at
+from jtransforms.core.state import state
+from jtransforms.core.types import Value
+
+#: Picks the differentiating levels that a function below acts on.
+Choice = Callable[[DifferentiatingLevel], bool]
+
+
+def every_level(level: DifferentiatingLevel) -> bool:
+    """Choose forward and reverse mode."""
+    return True
+
+
+def reverse_levels(level: DifferentiatingLevel) -> bool:
+    """Choose reverse mode."""
+    return isinstance(level, GradLevel)
+
+
+def silenced_levels(level: DifferentiatingLevel) -> bool:
+    """Choose the levels that `no_grad` keeps from recording."""
+    return not level.records
+
+
+def is_silenced() -> bool:
+    """Return whether `no_grad` applies to some enclosing level."""
+    return not state.grad_enabled or state.grad_floor > 0
+
+
+def is_tracked(value: Value, chosen: Choice = every_level) -> bool:
+    """Return whether one of the chosen levels tracks a value."""
+    return any(isinstance(w, TensorWrapper) and chosen(w.level) for w in wrappers(value))
+
+
+def _may_be_tracked_by_jax(value: Value) -> bool:
+    return isinstance(value, Tracer) and has_derivative(value) and not constants.is_constant(value)
+
+
+def may_be_tracked(value: Value, chosen: Choice = every_level) -> bool:
+    """Return whether one of the chosen levels tracks a value, or `jax.grad` might."""
+    return is_tracked(value, chosen) or _may_be_tracked_by_jax(innermost(value))
+
+
+def detach(value: Value, chosen: Choice = every_level) -> Value:
+    """Make a value a constant for the chosen levels, and for JAX's own derivatives."""
+    value = shed(value)
+    if isinstance(value, BatchedTensor):
+        return BatchedTensor(detach(value.value, chosen), value.level, value.bdim)
+    if isinstance(value, TensorWrapper):
+        inner = detach(value.value, chosen)
+        if chosen(value.level):
+            return inner
+        is_edge = isinstance(value.level, GradLevel)
+        history = value.history if is_edge else detach(value.history, chosen)
+        return TensorWrapper(inner, value.level, history)
+    return jax.lax.stop_gradient(value) if _may_be_tracked_by_jax(value) else value
+
+
+def copy_of(value: Value) -> Value:
+    """Return the result of an operation that changes nothing, which `no_grad` still affects."""
+    return detach(value, silenced_levels) if is_silenced() else value
+
+
+@jax.custom_jvp
+def _graft_arrays(new: jax.Array, old: jax.Array) -> jax.Array:
+    return new
+
+
+@_graft_arrays.defjvp
+def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _graft_arrays(*primals), tangents[1]
+
+
+def graft(new: Value, old: Value, chosen: Choice = every_level) -> Value:
+    """Return `new`, with the history that `old` has at the chosen levels."""
+    new, old = shed(new), shed(old)
+    if not may_be_tracked(old, chosen):
+        return detach(new, chosen)
+    if not isinstance(new, Wrapper) and not isinstance(old, Wrapper):
+        return _graft_arrays(new, old)
+    level = top_level((new, old))
+    if isinstance(level, VmapLevel):
+        with grad_mode(True, floor=0):  # aligning `old` must not lose its history
+            new, old = (with_bdim_at(level.unwrap(v), 0, level.size) for v in (new, old))
+        return BatchedTensor(graft(new, old, chosen), level, 0)
+    assert isinstance(level, DifferentiatingLevel)
+    (new, new_history), (old, old_history) = level.unwrap(new), level.unwrap(old)
+    return level.wrap(graft(new, old, chosen), old_history if chosen(level) else new_history)

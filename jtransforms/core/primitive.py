@@ -1,0 +1,208 @@
+"""Primitives, wrappers, and `bind`, which sends the one through the other."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+
+from jtransforms.core import constants
+from jtransforms.core.dtypes import is_inexact, x64_enabled
+from jtransforms.core.state import Level, state
+from jtransforms.core.types import Shape, Value
+
+#: The library's own primitives, by name.
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+class Wrapper:
+    """A value tagged with the level that gives it meaning."""
+
+    __slots__ = ("level", "value")
+
+    value: Value
+    level: Level
+
+    @property
+    def shape(self) -> Shape:
+        """The logical shape."""
+        shape: Shape = self.value.shape
+        return shape
+
+    @property
+    def ndim(self) -> int:
+        """The logical rank."""
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype."""
+        dtype: np.dtype[Any] = self.value.dtype
+        return dtype
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether the transform that made this wrapper is still running."""
+        return self.level.alive
+
+    def after_death(self) -> Value:
+        """Return what this wrapper stands for once its level has ended."""
+        return self.value
+
+
+def shed(value: Value) -> Value:
+    """Remove the outermost wrappers whose levels have ended."""
+    while isinstance(value, Wrapper) and not value.level.alive:
+        value = value.after_death()
+    return value
+
+
+def wrappers(value: Value) -> Iterator[Wrapper]:
+    """Yield the live wrappers around a value, outermost first."""
+    while isinstance(value := shed(value), Wrapper):
+        yield value
+        value = value.value
+
+
+def innermost(value: Value) -> Value:
+    """Return the array or tracer inside all wrappers, batch dimensions included."""
+    while isinstance(value := shed(value), Wrapper):
+        value = value.value
+    return value
+
+
+def is_concrete(value: Value) -> bool:
+    """Return whether a value is neither wrapped nor traced."""
+    return not isinstance(value, (Wrapper, Tracer))
+
+
+def has_derivative(value: Value) -> bool:
+    """Return whether a value is an array of floating-point or complex numbers."""
+    return hasattr(value, "dtype") and is_inexact(value.dtype)
+
+
+def top_level(values: tuple[Value, ...]) -> Level | None:
+    """Return the highest level among values that have been `shed`."""
+    levels = [value.level for value in values if isinstance(value, Wrapper)]
+    return max(levels, key=lambda level: level.serial, default=None)
+
+
+def freeze(static: dict[str, Any]) -> Hashable:
+    """Return a cache key for static arguments, which tells 1 from 1.0 and int32 from int64."""
+    return (*static.items(), *map(type, static.values()), x64_enabled()) if static else ()
+
+
+class Primitive:
+    """A pure operation: a JAX kernel, and optionally rules for our levels.
+
+    The kernel takes its operands (arrays, numbers or `None`) by position and hashable static
+    arguments by keyword, and returns an array or a tuple of arrays. Calling the primitive binds
+    it. Without rules, it is batched and differentiated by JAX's transforms of the kernel.
+
+    Args:
+        name: Names the primitive in errors and graphs.
+        kernel: The computation.
+        linear: The derivative does not depend on the floating-point operands, so the tape keeps
+            only their shapes.
+        multilinear: The result is linear in each operand on its own, like a product.
+        differentiable: If false, the outputs are constants to `grad` and `jvp`.
+        keeps_outputs: The `vjp` rule receives the outputs too, after the operands.
+    """
+
+    #: `rule(*pairs, **static)` gives a pair, a list of pairs, or `NotImplemented`.
+    batch_rule: Callable[..., Any] | None = None
+    #: `vjp(operands, cotangents, wanted, **static)` gives a cotangent or `None` an operand.
+    #: Operands that the tape dropped arrive as `Spec`s, and absent cotangents as `None`.
+    vjp: Callable[..., Any] | None = None
+    #: `jvp(operands, tangents, **static)` gives a tangent or `None` an output.
+    jvp: Callable[..., Any] | None = None
+
+    def __init__(
+        self,
+        name: str,
+        kernel: Callable[..., Any],
+        *,
+        linear: bool = False,
+        multilinear: bool = False,
+        differentiable: bool = True,
+        keeps_outputs: bool = False,
+    ) -> None:
+        self.name = name
+        self.kernel = kernel
+        self.linear = linear
+        self.multilinear = multilinear
+        self.differentiable = differentiable
+        self.keeps_outputs = keeps_outputs
+        #: Batched and differentiated forms of this primitive. They live as long as it does.
+        self.derived: dict[Hashable, Any] = {}
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+
+    def __repr__(self) -> str:
+        return f"<primitive {self.name}>"
+
+    def __call__(self, *operands: Value, **static: Any) -> Any:
+        """Hand the call to the highest live level among the operands, or run the kernel."""
+        top = None
+        for operand in operands:
+            if isinstance(operand, Wrapper):
+                level = operand.level
+                if not level.alive:
+                    return self(*map(shed, operands), **static)
+                if top is None or level.serial > top.serial:
+                    top = level
+        if top is not None:
+            return top.process(self, operands, static)
+        kernel = self.compiled(static)
+        result = kernel(*operands)
+        if isinstance(result[0] if type(result) is tuple else result, Tracer):
+            if state.grad_floor or not state.grad_enabled:
+                result = jax.lax.stop_gradient(result)  # `no_grad` binds `jax.grad` too
+            constants.note(kernel, operands, result)
+        return result
+
+    def compiled(self, static: dict[str, Any], donate: bool = False) -> Callable[..., Any]:
+        """Return the jitted kernel; with `donate`, it reuses its first operand's buffer."""
+        key = (freeze(static), donate)
+        kernel = self._compiled.get(key)
+        if kernel is None:
+            kernel = self._compiled[key] = jax.jit(
+                self.specialized(static), inline=True, donate_argnums=(0,) if donate else ()
+            )
+        return kernel
+
+    def specialized(self, static: dict[str, Any]) -> Callable[..., Any]:
+        """Return the kernel as a function of the operands alone."""
+        kernel = functools.partial(self.kernel, **static)
+
+        def call(*operands: Value) -> Any:
+            result = kernel(*operands)
+            return tuple(result) if isinstance(result, (tuple, list)) else result
+
+        call.__name__ = self.name
+        return call
+
+
+def bind(op: Primitive, *operands: Value, **static: Any) -> Any:
+    """Apply a primitive to values, through every live level among them."""
+    return op(*operands, **static)
+
+
+def register(op: Primitive) -> Primitive:
+    """Add one of the library's primitives to the table that the tests sweep."""
+    if PRIMITIVES.setdefault(op.name, op) is not op:
+        raise ValueError(f"there is already a primitive called {op.name}")
+    return op
+
+
+def primitive(name: str, **traits: bool) -> Callable[[Callable[..., Any]], Primitive]:
+    """Declare the decorated kernel as one of the library's primitives. See `Primitive`."""
+    return lambda kernel: register(Primitive(name, kernel, **traits))
+
+
+def as_tuple(result: Any) -> tuple[Value, ...]:
+    """Return a primitive's outputs as a tuple, also when there is one."""
+    return result if type(result) is tuple else (result,)

@@ -1,0 +1,95 @@
+"""The level stack and the other per-thread state."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from jtransforms.core.types import Value
+
+if TYPE_CHECKING:
+    from jtransforms.core.layout import Layout
+    from jtransforms.core.primitive import Primitive
+    from jtransforms.core.storage import Storage
+
+_serials = itertools.count(1)
+
+
+class Level:
+    """One running transform. Use it as a context manager: leaving it kills all its wrappers."""
+
+    kind: ClassVar[str]
+
+    def __init__(self) -> None:
+        #: Unique, and greater than that of every enclosing level.
+        self.serial = next(_serials)
+        #: The position in the stack. Cached programs name a level by it.
+        self.depth = len(state.levels)
+        self.alive = False
+        #: Older storages that may hold this level's values all the same.
+        self.admitted: set[Storage] = set()
+        #: Parts of storages that this level took a copy of, and that must not change under it.
+        self.pinned: dict[Storage, list[Layout]] = {}
+
+    def __enter__(self) -> Self:
+        self.alive = True
+        state.levels = (*state.levels, self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.alive = False
+        state.levels = state.levels[: self.depth]
+        self.admitted.clear()
+        self.pinned.clear()
+
+    def process(self, op: Primitive, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
+        """Run `op`, given that this is the highest level among its operands."""
+        raise NotImplementedError
+
+    def signature(self) -> tuple[Any, ...]:
+        """Return all that a program traced under this level depends on, without its identity."""
+        return (self.kind,)
+
+
+class Region(Protocol):
+    """A function being traced by one of our own compiling transforms."""
+
+    #: JAX's trace state inside the region.
+    trace: Any
+    #: Whether run-time checks are wanted.
+    checks: bool
+    #: The first failed check so far, as a code and a detail. `None` before any check.
+    fault: Value
+
+    def stand_in(self, storage: Storage) -> Storage:
+        """Return the storage that takes the place of an outside one while tracing."""
+
+    def watch(self, tensor: Any) -> None:
+        """Note that the program depends on how an outside tensor views its storage."""
+
+
+class State(threading.local):
+    """What is running in this thread."""
+
+    levels: tuple[Level, ...] = ()
+    grad_enabled = True
+    #: Reverse-mode levels with a lower serial do not record: `no_grad` enclosed a later one.
+    grad_floor = 0
+    region: Region | None = None
+    #: Receives operator calls as `recorder.record(operator, args, kwargs)`.
+    recorder: Any = None
+
+
+state = State()
+
+with jax.ensure_compile_time_eval():
+    _EAGER = get_opaque_trace_state()
+
+
+def is_tracing() -> bool:
+    """Return whether a JAX trace, ours or not, is running."""
+    return bool(get_opaque_trace_state() != _EAGER)
