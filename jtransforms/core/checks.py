@@ -13,12 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
 from jtransforms.core import constants
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.primitive import innermost, wrappers
-from jtransforms.core.state import state
+from jtransforms.core.state import state, trace_state
 from jtransforms.core.types import Value
 
 _errors: list[tuple[type[Exception], str]] = []
@@ -37,7 +36,7 @@ def _code(error: type[Exception], message: str) -> int:
 def record_fault(fault: Value) -> None:
     """Add a traced fault, which may be clear, to the running region. The first one wins."""
     region = state.region
-    if region is not None and region.checks and region.trace == get_opaque_trace_state():
+    if region is not None and region.checks and region.trace == trace_state():
         earlier = region.fault
         region.fault = fault if earlier is None else jnp.where(earlier[0] != 0, earlier, fault)
 
@@ -50,9 +49,7 @@ def raise_fault(fault: Value) -> None:
         raise error(message.replace("{}", str(detail)))
 
 
-def check(
-    value: Value, is_bad: Callable[[Any], Any], error: type[Exception], message: str
-) -> None:
+def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], message: str) -> None:
     """Raise if `is_bad` holds for an element of `value`, now or when the compiled program runs.
 
     `is_bad` must act elementwise on NumPy and JAX arrays. A `{}` in the message shows the first

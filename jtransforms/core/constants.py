@@ -23,7 +23,7 @@ class _Recipe:
     operands: tuple[Value, ...]
     output: int | None
     #: Removes the entry when its tracer is collected.
-    reference: weakref.ref[Tracer]
+    reference: weakref.ref[Any]
     contents: jax.Array | None = None
 
 

@@ -105,7 +105,9 @@ def _derived(
 
             def chosen(*varied: Value) -> list[jax.Array]:
                 replacement = iter(varied)
-                merged = [next(replacement) if v else x for x, v in zip(primals, inputs, strict=True)]
+                merged = [
+                    next(replacement) if v else x for x, v in zip(primals, inputs, strict=True)
+                ]
                 return _select(as_tuple(forward(*merged)), outputs)
 
             return differentiate(chosen, _select(primals, inputs), args[count:])

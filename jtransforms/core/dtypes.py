@@ -17,7 +17,8 @@ _BY_NUMPY: dict[np.dtype[Any], dtype] = {}
 
 def x64_enabled() -> builtins.bool:
     """Return whether JAX has 64-bit types right now."""
-    return jax.enable_x64.value
+    enabled: builtins.bool = jax.enable_x64.value
+    return enabled
 
 
 class dtype:
@@ -105,6 +106,11 @@ def from_numpy(numpy_dtype: np.dtype[Any]) -> DType:
     except KeyError:
         names = ", ".join(known.name for known in _BY_NUMPY.values())
         raise TypeError(f"a tensor cannot hold {numpy_dtype}; the types are {names}") from None
+
+
+def is_supported(numpy_dtype: object) -> builtins.bool:
+    """Return whether a tensor can hold this NumPy type."""
+    return numpy_dtype in _BY_NUMPY
 
 
 def narrowed(wide: DType) -> DType:

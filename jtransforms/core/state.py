@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import jax
@@ -68,9 +69,6 @@ class Region(Protocol):
     def stand_in(self, storage: Storage) -> Storage:
         """Return the storage that takes the place of an outside one while tracing."""
 
-    def watch(self, tensor: Any) -> None:
-        """Note that the program depends on how an outside tensor views its storage."""
-
 
 class State(threading.local):
     """What is running in this thread."""
@@ -86,10 +84,14 @@ class State(threading.local):
 
 state = State()
 
-with jax.ensure_compile_time_eval():
-    _EAGER = get_opaque_trace_state()
+#: Identifies the innermost running JAX trace.
+trace_state: Callable[[], Any] = get_opaque_trace_state
+
+with jax.core.eval_context():
+    #: JAX's trace state when nothing is being traced.
+    EAGER = trace_state()
 
 
 def is_tracing() -> bool:
     """Return whether a JAX trace, ours or not, is running."""
-    return bool(get_opaque_trace_state() != _EAGER)
+    return bool(trace_state() != EAGER)

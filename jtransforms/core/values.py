@@ -69,6 +69,11 @@ def accumulate_p(x: jax.Array, y: jax.Array) -> jax.Array:
     return jax.lax.add(x, y)
 
 
+@primitive("concatenate", linear=True)
+def concatenate_p(*xs: jax.Array, dim: int) -> jax.Array:
+    return jnp.concatenate(xs, dim)
+
+
 @tangent_follows
 @primitive("conjugate", linear=True)
 def conj_p(x: jax.Array) -> jax.Array:

@@ -1,0 +1,25 @@
+# Each target makes the virtual environment that it needs, in .venv-<extra>.
+PYTHON ?= python3
+
+.PHONY: demo test lint stubs
+.PRECIOUS: .venv-%/.ready
+
+.venv-%/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --editable '.[$*]'
+	touch $@
+
+demo: .venv-demo/.ready
+	.venv-demo/bin/python notebooks/quickstart.py
+
+test: .venv-tests/.ready
+	.venv-tests/bin/pytest -n auto
+
+lint: .venv-tests/.ready
+	.venv-tests/bin/pip install --quiet --editable '.[lint]'
+	.venv-tests/bin/ruff check .
+	.venv-tests/bin/ruff format --check .
+	.venv-tests/bin/mypy --strict
+
+stubs: .venv-lint/.ready
+	.venv-lint/bin/python -m tools.stubs

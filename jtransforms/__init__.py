@@ -1,0 +1,21 @@
+"""PyTorch's tensors and function transforms, on JAX."""
+
+from jtransforms import _loading
+from jtransforms import func as func
+from jtransforms import nn as nn
+from jtransforms.constants import *
+from jtransforms.core.grad_mode import *
+from jtransforms.func import *
+from jtransforms.ops.arithmetic import *
+from jtransforms.ops.conversion import *
+from jtransforms.ops.creation import *
+from jtransforms.ops.products import *
+from jtransforms.ops.reductions import *
+from jtransforms.ops.reinterpret import *
+from jtransforms.ops.slicing import *
+from jtransforms.ops.views import *
+from jtransforms.ops.writes import *
+
+__version__ = "0.1.0"
+
+_loading.load()

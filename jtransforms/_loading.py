@@ -1,0 +1,18 @@
+"""Loads the modules that only register things."""
+
+import importlib
+import pkgutil
+from pathlib import Path
+
+import jtransforms.ops
+
+
+def load() -> None:
+    """Import every operator family, then the batch rules and the inverses."""
+    for module in pkgutil.walk_packages(jtransforms.ops.__path__, "jtransforms.ops."):
+        importlib.import_module(module.name)
+    package = Path(__file__).parent
+    if not (package / "rules").is_dir():  # in a checkout, they lie beside the package
+        jtransforms.__path__.append(str(package.parent))
+    importlib.import_module("jtransforms.rules")
+    importlib.import_module("jtransforms.inverses")

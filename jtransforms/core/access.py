@@ -1,0 +1,200 @@
+"""Reads and writes of tensors. Below this module nothing is ever mutated."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jtransforms.core import chain as chains
+from jtransforms.core import dtypes, history, values, views
+from jtransforms.core.batching import raise_escaped
+from jtransforms.core.chain import Chain
+from jtransforms.core.layout import Layout, overlaps_itself
+from jtransforms.core.primitive import Wrapper, is_concrete, shed
+from jtransforms.core.shapes import check_size
+from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.storage import Gate, Storage
+from jtransforms.core.tensor import Tensor
+from jtransforms.core.types import NUMBER_TYPES, Value
+from jtransforms.core.view_kernels import keep_if_faulted_p
+
+
+def settle(tensor: Tensor) -> None:
+    """Bring a handle up to date with a storage that has grown, and refuse one that escaped."""
+    while tensor._storage.moved is not None:
+        tensor._storage, prefix = tensor._storage.moved
+        tensor._chain = prefix + tensor._chain
+    levels = state.levels
+    for level, _ in tensor._layout.mapped:
+        if level.depth >= len(levels) or levels[level.depth] is not level:
+            raise_escaped()
+
+
+def resolve(storage: Storage) -> Storage:
+    """Return the storage itself, or its stand-in while a region that captured it is traced."""
+    region = state.region
+    return storage if region is None or storage.region is region else region.stand_in(storage)
+
+
+def locate(tensor: Tensor) -> Storage:
+    """Return the storage that reads and writes of a tensor go to right now."""
+    if tensor._storage.moved is not None or tensor._layout.mapped:
+        settle(tensor)
+    return resolve(tensor._storage)
+
+
+def contents(storage: Storage) -> Value:
+    """Return a storage's value, letting go of the wrappers of levels that have ended."""
+    value = storage.value
+    if isinstance(value, Wrapper) and not value.level.alive:
+        value = storage.value = shed(value)
+    return value
+
+
+def _through(gate: Gate | None, value: Value) -> Value:
+    if gate is None:
+        return value
+    if gate.reverse_only:
+        return history.detach(value, history.reverse_levels)
+    written = contents(resolve(gate.history))
+    return history.detach(value) if written is None else history.graft(value, written)
+
+
+def _is_eager(*operands: Value) -> bool:
+    return all(map(is_concrete, operands)) and trace_state() == EAGER
+
+
+def peek(tensor: Tensor) -> Value:
+    """Return a tensor's value for immediate use. Unless it is dropped again, call `share`."""
+    storage = locate(tensor)
+    storage.reads += 1
+    value, chain = _through(tensor._gate, contents(storage)), tensor._chain
+    if not chain:
+        return value
+    layout = tensor._layout
+    if any(step.overlapping for step in chain):
+        if layout.strided and layout.numel < storage.layout.numel:
+            chain = chains.restride(storage.layout, layout)  # spares the large view in between
+        check_size("reading a view", layout.shape, layout.dtype)
+    offsets = chains.state_of(chain)
+    if len(chain) > 1 and not layout.mapped and _is_eager(value, *offsets):
+        return chains.fused_reader(chains.structure_of(chain))(value, *offsets)
+    return chains.replay(value, chain)
+
+
+def share(tensor: Tensor) -> None:
+    """Note that a tensor's array may now be held elsewhere, so that no write donates it."""
+    tensor._storage.owned = False
+
+
+def read(tensor: Tensor) -> Value:
+    """Return a tensor's value, to keep."""
+    value = peek(tensor)
+    if value is tensor._storage.value or not is_concrete(value):
+        share(tensor)
+    return value
+
+
+def value_of(operand: Any) -> Value:
+    """Return `read` of a tensor, and anything else as it is."""
+    return read(operand) if isinstance(operand, Tensor) else operand
+
+
+def is_faultable(storage: Storage) -> bool:
+    """Return whether a write must be dropped if a run-time check has failed before it."""
+    return storage.external and state.region is not None and state.region.fault is not None
+
+
+def unless_faulted(old: Value, new: Value) -> Value:
+    """Return `new`, or `old` once the running region has failed a check."""
+    assert state.region is not None
+    return keep_if_faulted_p(state.region.fault, old, new)
+
+
+def _chain_for_write(name: str, tensor: Tensor, storage: Storage, is_fill: bool) -> Chain:
+    layout, chain = tensor._layout, tensor._chain
+    if not any(step.overlapping for step in chain):
+        return chain
+    if not is_fill and overlaps_itself(*layout.physical()):
+        raise RuntimeError(
+            f"{name}: the tensor written to (shape {layout.shape}, strides {layout.strides}) "
+            "overlaps itself: several of its elements are one memory location. Call .clone() first."
+        )
+    return chains.restride(storage.layout, _without_repeats(layout) if is_fill else layout)
+
+
+def _without_repeats(layout: Layout) -> Layout:
+    shape = [n if stride else 1 for n, stride in zip(layout.shape, layout.strides, strict=True)]
+    return layout.viewed(shape, layout.strides)
+
+
+def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) -> None:
+    """Put a value or a number, which must broadcast to the tensor's shape, into the tensor.
+
+    `is_guarded` says that the value equals the old one if a run-time check has failed.
+    """
+    storage, layout, gate = locate(tensor), tensor._layout, tensor._gate
+    storage.check_writable(name, layout)
+    is_fill = isinstance(value, NUMBER_TYPES)
+    value = dtypes.fit_number(value, layout.dtype) if is_fill else shed(value)
+    if 0 in layout.physical()[0]:
+        return
+    chain = _chain_for_write(name, tensor, storage, is_fill)
+    shape = (
+        layout.shape if chain is tensor._chain or not is_fill else _without_repeats(layout).shape
+    )
+    old = contents(storage)
+    offsets = chains.state_of(chain)
+    ungated = gate is None or gate.history.value is None
+    if chain and ungated and not layout.mapped and _is_eager(old, value, *offsets):
+        if _is_needle(storage, layout, chain) and chain is tensor._chain:
+            chain = chains.restride(storage.layout, layout, gather=True)
+            offsets = chains.state_of(chain)
+        donate = storage.can_donate and value is not old
+        writer = chains.fused_writer(chains.structure_of(chain), shape, layout.dtype.dtype, donate)
+        storage.replace(writer(old, value, *offsets), owned=True)
+        return
+    storage.owned = False
+    base = _through(gate, old)
+    value = values.conform(value, shape, layout.dtype)
+    if is_faultable(storage) and not is_guarded:
+        value = unless_faulted(chains.replay(base, chain), value)
+    _store(name, tensor, storage, chains.write_back(base, chain, value), base, old)
+
+
+def _is_needle(storage: Storage, layout: Layout, chain: Chain) -> bool:
+    """Return whether a scatter by strides is far cheaper than running the inverses."""
+    is_direct = len(chain) == 1 and chain[0].view is views.window
+    is_small = layout.numel * 16 < storage.layout.numel
+    return is_small and not is_direct and layout.strided and storage.can_donate
+
+
+def _store(
+    name: str, tensor: Tensor, storage: Storage, new: Value, base: Value, old: Value
+) -> None:
+    """Replace a storage's value, leaving its history alone where the write is not recorded."""
+    gate, shape = tensor._gate, tensor._layout.shape
+    if history.is_silenced():
+        new = history.graft(new, base, history.silenced_levels)
+    if gate is None:
+        storage.check_holds(name, new, shape)
+        storage.replace(new)
+    elif gate.reverse_only:
+        if history.is_tracked(new, history.reverse_levels):
+            raise RuntimeError(
+                f"{name}: this view was made under no_grad, so a tracked value cannot be written "
+                "through it. Take the view and write to it in the same grad mode."
+            )
+        new = history.graft(new, old, history.reverse_levels)
+        storage.check_holds(name, new, shape)
+        storage.replace(new)
+    else:
+        kept, side = history.graft(new, old), resolve(gate.history)
+        storage.check_holds(name, kept, shape)
+        if side.value is not None or history.is_tracked(new) or _jax_may_track(new):
+            side.check_holds(name, new, shape)
+            side.replace(new)
+        storage.replace(kept)
+
+
+def _jax_may_track(value: Value) -> bool:
+    return state.region is None and history.may_be_tracked(value)

@@ -1,0 +1,139 @@
+"""Devices, memory formats and layouts, as PyTorch names them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import jax
+
+from jtransforms.core.layout import Layout, dense_strides, preserved_strides
+from jtransforms.core.primitive import innermost, is_concrete
+from jtransforms.core.state import is_tracing
+from jtransforms.core.types import Shape, Value
+
+NO_AUTOGRAD = (
+    "there is no .backward() or requires_grad here. Write the computation as a function and "
+    "differentiate it with jt.grad(function)(inputs)."
+)
+
+
+class device:
+    """Where a tensor lives: `device("cpu")`, `device("cuda", 1)` or `device("cuda:1")`."""
+
+    def __init__(self, type: Any, index: int | None = None) -> None:
+        if isinstance(type, jax.Device):
+            is_cpu = type.platform == "cpu"
+            position = jax.devices(type.platform).index(type)
+            type, index = type.platform, None if is_cpu and not position else position
+        name, _, number = ("cuda:" * isinstance(type, int) + str(type)).partition(":")
+        if name not in ("cpu", "cuda", "gpu", "tpu"):
+            raise RuntimeError(f"expected a device of type cpu, cuda or tpu, got {type!r}")
+        self.type = "cuda" if name == "gpu" else name
+        self.index = int(number) if number else index
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, device) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def __str__(self) -> str:
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"device({str(self)!r})"
+
+    def jax(self) -> Any:
+        """Return the `jax.Device`."""
+        try:
+            return jax.devices(self.type)[self.index or 0]
+        except (RuntimeError, IndexError):
+            raise RuntimeError(f"JAX has no device {self}; it has {jax.devices()}") from None
+
+
+device.__module__ = "jtransforms"
+
+
+def device_of(value: Value) -> device:
+    """Return where a value lives. A traced or sharded one answers with its first device."""
+    array = innermost(value)
+    devices = array.devices() if is_concrete(array) else jax.devices()
+    return device(min(devices, key=lambda each: each.id))
+
+
+def moved_to(value: Value, target: Any) -> Value:
+    """Return a value on a device. While tracing, XLA decides where values live."""
+    if target is None:
+        return value
+    destination = device(target).jax()
+    if is_tracing() or device_of(value) == device(destination):
+        return value
+    return jax.tree.map(lambda array: jax.device_put(array, destination), value)
+
+
+class _Named(enum.Enum):
+    def __repr__(self) -> str:
+        return f"jtransforms.{self.name}"
+
+    __str__ = __repr__
+
+
+class layout(_Named):
+    """How a tensor's elements are arranged. Only nested tensors can be jagged."""
+
+    strided = enum.auto()
+    jagged = enum.auto()
+
+
+class memory_format(_Named):
+    """An order of dimensions in memory. It affects strides and aliasing, never values."""
+
+    contiguous_format = enum.auto()
+    preserve_format = enum.auto()
+    channels_last = enum.auto()
+    channels_last_3d = enum.auto()
+
+    def order(self, rank: int) -> Sequence[int]:
+        """Return the dimensions, outermost first."""
+        needed = {"channels_last": 4, "channels_last_3d": 5}.get(self.name)
+        if needed is None:
+            return range(rank)
+        if rank != needed:
+            raise RuntimeError(f"required rank {needed} tensor to use {self.name}, got rank {rank}")
+        return (0, *range(2, rank), 1)
+
+
+MemoryFormat = memory_format
+
+
+def strides_for(source: Layout, format: MemoryFormat | None) -> Shape:
+    """Return the strides of a copy. `None` keeps the order of the source's dimensions."""
+    if format is None or format is memory_format.preserve_format:
+        return preserved_strides(source)
+    return dense_strides(source.shape, format.order(len(source.shape)))
+
+
+class FactoryOptions(TypedDict, total=False):
+    """The keyword arguments that every function that makes a tensor accepts."""
+
+    device: Any
+    layout: layout | None
+    requires_grad: bool
+    pin_memory: bool
+
+
+def placed(value: Value, options: FactoryOptions) -> Value:
+    """Apply a factory's options to the value that it made."""
+    if not options:
+        return value
+    for name in options.keys() - FactoryOptions.__annotations__.keys():
+        raise TypeError(f"got an unexpected keyword argument {name!r}")
+    if options.get("requires_grad"):
+        raise RuntimeError(f"requires_grad=True: {NO_AUTOGRAD}")
+    if options.get("pin_memory"):
+        raise NotImplementedError("pin_memory=True is not supported: JAX manages host memory")
+    if options.get("layout") not in (None, layout.strided):
+        raise NotImplementedError(f"layout={options['layout']} is not supported for dense tensors")
+    return moved_to(value, options.get("device"))

@@ -1,0 +1,109 @@
+"""The mutable cell behind tensors, and the rules for what it may hold."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jtransforms.core.batching import BatchedTensor
+from jtransforms.core.chain import Chain
+from jtransforms.core.layout import Layout
+from jtransforms.core.primitive import wrappers
+from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.types import Value
+
+#: Below this many bytes, a copy is cheaper than compiling a second kernel that donates.
+DONATION_BYTES = 2**15
+
+
+class Storage:
+    """Holds one immutable value, which a write replaces."""
+
+    __slots__ = (
+        "__weakref__",
+        "born",
+        "external",
+        "layout",
+        "layout_version",
+        "moved",
+        "owned",
+        "reads",
+        "region",
+        "trace",
+        "value",
+        "version",
+    )
+
+    def __init__(self, value: Value, layout: Layout, owned: bool = False) -> None:
+        self.value = value
+        #: Dense, with the value's shape. It says in which order the elements count as stored.
+        self.layout = layout
+        #: Whether nothing else refers to the array, so that a write may donate it.
+        self.owned = owned
+        levels = state.levels
+        #: The serial of the highest level that was live when this storage was made.
+        self.born = levels[-1].serial if levels else 0
+        self.trace = trace_state()
+        self.region: object = state.region
+        #: Whether writes outlive the running region, as for an argument or a captured tensor.
+        self.external = False
+        #: The larger storage that replaced this one, and the steps from it to this one's value.
+        self.moved: tuple[Storage, Chain] | None = None
+        self.version = 0
+        self.reads = 0
+        #: Counts the changes to how existing tensors view this storage.
+        self.layout_version = 0
+
+    @property
+    def can_donate(self) -> bool:
+        """Whether a write should reuse the array's buffer."""
+        return self.owned and self.layout.numel * self.layout.dtype.itemsize >= DONATION_BYTES
+
+    def check_writable(self, name: str, layout: Layout) -> None:
+        """Refuse a write to part of this storage that the running transforms could not honour."""
+        trace = trace_state()
+        if trace != self.trace and trace != EAGER:
+            raise RuntimeError(
+                f"{name}: cannot write to a tensor of shape {layout.shape} that was made outside "
+                "this JAX transform (jax.jit, jax.grad, lax.scan, ...): the write would happen "
+                "once, while tracing. Pass the tensor as an argument and return it, or use jt.jit."
+            )
+        for level in state.levels:
+            if any(map(layout.intersects, level.pinned.get(self, ()))):
+                raise RuntimeError(
+                    f"{name}: cannot write to a tensor of shape {layout.shape} that shares memory "
+                    f"with an argument that {level.kind} is differentiating. Write to that "
+                    "argument itself, or pass a clone."
+                )
+
+    def check_holds(self, name: str, value: Value, shape: tuple[int, ...]) -> None:
+        """Refuse a value of a level that began after this storage was made."""
+        for wrapper in wrappers(value):
+            level = wrapper.level
+            if level.serial <= self.born or self in level.admitted:
+                continue
+            if isinstance(wrapper, BatchedTensor):
+                raise RuntimeError(
+                    f"{name}: cannot write a per-example value into a tensor of shape {shape} that "
+                    "all examples of this vmap share. Create the tensor inside the function, or "
+                    "pass it with in_dims=0."
+                )
+            raise RuntimeError(
+                f"{name}: cannot write a value that {level.kind} is tracking into a captured tensor "
+                f"of shape {shape}. Create the tensor inside the function, pass it as an argument, "
+                "or write value.detach()."
+            )
+
+    def replace(self, value: Value, owned: bool = False) -> None:
+        """Take a new value, which has passed the checks above."""
+        self.value = value
+        self.owned = owned
+        self.version += 1
+
+
+class Gate(NamedTuple):
+    """Keeps a storage's derivative history from a detached tensor and its views."""
+
+    #: Holds the history that was written through the gate, or `None`. Only these tensors see it.
+    history: Storage
+    #: True for a view taken under `no_grad`, which forward mode passes through.
+    reverse_only: bool = False

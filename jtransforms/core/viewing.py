@@ -1,0 +1,167 @@
+"""Makes views of tensors, and changes what an existing tensor views."""
+
+from __future__ import annotations
+
+from jtransforms.core import chain as chains
+from jtransforms.core import history, values, views
+from jtransforms.core.access import contents, locate, settle
+from jtransforms.core.checks import check
+from jtransforms.core.layout import Layout, contiguous_layout, dense_strides, extent
+from jtransforms.core.shapes import check_size
+from jtransforms.core.state import EAGER, is_tracing, state, trace_state
+from jtransforms.core.storage import Gate, Storage
+from jtransforms.core.tensor import Tensor, handle
+from jtransforms.core.types import Shape
+from jtransforms.core.view_kernels import Cut, window_scatter_p
+from jtransforms.core.views import Step
+
+#: A longer chain is replaced by one that goes by strides, so that reads stay fast.
+_LONGEST_CHAIN = 16
+
+
+def _view(tensor: Tensor, layout: Layout, chain: chains.Chain) -> Tensor:
+    gate = tensor._gate
+    if not state.grad_enabled and (gate is None or not gate.reverse_only) and _is_recorded(tensor):
+        gate = Gate(Storage(None, tensor._storage.layout), reverse_only=gate is None)
+    base = tensor if tensor._base is None else tensor._base
+    return handle(tensor._storage, layout, chain, gate, base, trace_state())
+
+
+def _is_recorded(tensor: Tensor) -> bool:
+    """Return whether a replay of the view, after `no_grad` has ended, would be differentiated."""
+    gate = tensor._gate
+    value = tensor._storage.value if gate is None else gate.history.value
+    test = history.may_be_tracked if state.region is None else history.is_tracked
+    if gate is None and state.region is not None:
+        value = contents(locate(tensor))
+    return value is not None and test(value, history.reverse_levels)
+
+
+def view_of(tensor: Tensor, *steps: Step, strides: Shape | None = None) -> Tensor:
+    """Return a view. `strides` overrides those of the result, for dimensions of size 1."""
+    settle(tensor)
+    layout, chain = tensor._layout, tensor._chain
+    for step in steps:
+        layout, chain = step.layout_after(layout), chains.extend(chain, step)
+    if strides is not None and strides != layout.strides:
+        layout = layout.viewed(layout.shape, strides)
+    if len(chain) > _LONGEST_CHAIN + len(layout.mapped) and layout.strided:
+        chain = chains.restride(tensor._storage.layout, layout)
+    return _view(tensor, layout, chain)
+
+
+def view_at(tensor: Tensor, layout: Layout) -> Tensor:
+    """Return a view of any part of a tensor's storage. The caller checks the bounds."""
+    settle(tensor)
+    return _view(tensor, layout, chains.restride(tensor._storage.layout, layout))
+
+
+def capacity(tensor: Tensor) -> int:
+    """Return how many elements of the tensor's type its storage holds."""
+    settle(tensor)
+    base = tensor._storage.layout
+    return base.numel * base.dtype.itemsize // tensor.dtype.itemsize
+
+
+def is_differentiating() -> bool:
+    """Return whether a derivative, ours or JAX's, may be under way."""
+    return any(level.kind != "vmap" for level in state.levels) or is_tracing()
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """Return an alias that is a constant to the running derivatives."""
+    settle(tensor)
+    gate = Gate(Storage(None, tensor._storage.layout)) if is_differentiating() else None
+    origin = trace_state()
+    return handle(tensor._storage, tensor._layout, tensor._chain, gate, None, origin)
+
+
+def check_rebindable(name: str, tensor: Tensor) -> None:
+    """Refuse to change the metadata of a tensor that a trace has merely captured."""
+    trace = trace_state()
+    if trace != tensor._origin and trace != EAGER:
+        raise RuntimeError(
+            f"{name}: cannot change the shape or strides of a captured tensor of shape "
+            f"{tensor._layout.shape} while tracing. Pass it as an argument of jt.jit, or use the "
+            "out-of-place operator."
+        )
+
+
+def rebind(name: str, tensor: Tensor, source: Tensor) -> Tensor:
+    """Make `tensor` view what `source` views."""
+    check_rebindable(name, tensor)
+    if tensor._storage.region is state.region:
+        tensor._storage.layout_version += 1
+    if source._storage is not tensor._storage:
+        tensor._base, tensor._gate = source._base, source._gate
+    tensor._storage, tensor._layout, tensor._chain = source._storage, source._layout, source._chain
+    return tensor
+
+
+def forward_storage(storage: Storage, larger: Storage) -> None:
+    """Send every view of a storage to a flat one that begins with the same elements."""
+    base = storage.layout
+    order = sorted(range(len(base.shape)), key=lambda dim: -base.strides[dim])
+    prefix = (
+        views.window(0, cuts=(Cut(0, base.numel),)),
+        views.reshape(shape=tuple(base.shape[dim] for dim in order)),
+        views.permute(dims=values.inverse_permutation(order)),
+    )
+    larger.born, larger.trace, larger.external = storage.born, storage.trace, storage.external
+    larger.version = storage.version + 1
+    for level in state.levels:
+        if storage in level.admitted:
+            level.admitted.add(larger)
+    storage.moved = larger, prefix
+    storage.layout_version += 1
+
+
+def _grow(name: str, tensor: Tensor, count: int) -> None:
+    storage = locate(tensor)
+    base = storage.layout
+    storage.check_writable(name, base)
+    if storage is not tensor._storage or tensor._layout.mapped or tensor._gate is not None:
+        raise RuntimeError(
+            f"{name}: cannot grow the storage of a captured, mapped or detached tensor of shape "
+            f"{tensor._layout.shape} inside a transform. Resize it beforehand, or resize a clone."
+        )
+    size = -(-count * tensor.dtype.itemsize // base.dtype.itemsize)
+    check_size(name, (size,), base.dtype)
+    flat = chains.replay(contents(storage), chains.flattening(base))
+    value = window_scatter_p(
+        values.full((size,), False, base.dtype), flat, 0, cuts=(Cut(0, base.numel),)
+    )
+    forward_storage(storage, Storage(value, contiguous_layout((size,), base.dtype.dtype)))
+
+
+def resize(name: str, tensor: Tensor, shape: Shape) -> Tensor:
+    """Make a tensor contiguous with a new shape, growing its storage with zeros if needed."""
+    layout = tensor._layout
+    check_size(name, shape, layout.dtype)
+    if shape == layout.shape:
+        return tensor
+    check_rebindable(name, tensor)
+    resized = layout.viewed(shape, dense_strides(shape))
+    if layout.mapped and resized.numel > layout.numel:
+        raise RuntimeError(
+            f"{name}: cannot grow an argument of vmap from shape {layout.shape} to {shape}: the "
+            "examples would overlap. Resize a clone."
+        )
+    needed = layout.offset + extent(*resized.physical())
+    if resized.numel and needed > capacity(tensor):
+        _grow(name, tensor, needed)
+    check_in_bounds(name, tensor, resized)
+    return rebind(name, tensor, view_at(tensor, resized))
+
+
+def check_in_bounds(name: str, tensor: Tensor, layout: Layout) -> None:
+    """Refuse a layout that reaches past the end of a tensor's storage."""
+    span, room = extent(*layout.physical()), capacity(tensor)
+    message = (
+        f"{name}: size {layout.shape}, strides {layout.strides} and storage offset {{}} are out of "
+        f"bounds for a storage of {room} elements"
+    )
+    if span and layout.offset + span > room:
+        raise RuntimeError(message.format(layout.offset))
+    if span and layout.shifts:
+        check(views.offset_value(layout), lambda at: at > room - span, RuntimeError, message)

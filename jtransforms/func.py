@@ -1,0 +1,17 @@
+"""The function transforms, under the names that `torch.func` gives them."""
+
+from jtransforms.transforms.forward import jvp
+from jtransforms.transforms.jacobians import hessian, jacfwd, jacrev
+from jtransforms.transforms.reverse import grad, grad_and_value, vjp
+from jtransforms.transforms.vmap import vmap
+
+__all__ = [
+    "grad",
+    "grad_and_value",
+    "hessian",
+    "jacfwd",
+    "jacrev",
+    "jvp",
+    "vjp",
+    "vmap",
+]

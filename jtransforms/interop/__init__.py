@@ -1,0 +1,1 @@
+"""Bridges to PyTorch, NumPy and JAX libraries."""

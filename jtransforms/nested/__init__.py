@@ -1,0 +1,1 @@
+"""Nested tensors: ragged batches without padding."""

@@ -1,0 +1,111 @@
+"""Copies, fills and resizing."""
+
+from __future__ import annotations
+
+from jtransforms.core import access, shapes, values, viewing, views
+from jtransforms.core.apply import copied
+from jtransforms.core.devices import MemoryFormat, memory_format, strides_for
+from jtransforms.core.layout import is_packed
+from jtransforms.core.operator import Operand, operator
+from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.core.types import Dims
+
+__all__ = ["clone", "fill", "fill_", "resize_as_", "zero_"]
+
+_WRITE = ("pointwise", "inplace")
+_CONTIGUOUS = memory_format.contiguous_format
+
+
+@operator(tags=("pointwise",))
+def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    """Return a copy with a storage of its own. The dimensions keep their order in memory."""
+    return copied(input, strides_for(input._layout, memory_format))
+
+
+@operator()
+def is_contiguous(input: Tensor, memory_format: MemoryFormat = _CONTIGUOUS) -> bool:
+    """Return whether the elements lie without gaps, in the order of `memory_format`."""
+    layout = input._layout
+    if memory_format.name.startswith("channels_last"):
+        fits = input.ndim == (5 if memory_format.name.endswith("3d") else 4)
+        return fits and is_packed(layout.shape, layout.strides, memory_format.order(input.ndim))
+    return layout.is_contiguous
+
+
+@operator()
+def contiguous(input: Tensor, memory_format: MemoryFormat = _CONTIGUOUS) -> Tensor:
+    """Return the tensor itself if it is contiguous, and otherwise a copy that is."""
+    if is_contiguous(input, memory_format):
+        return input
+    return copied(input, strides_for(input._layout, memory_format))
+
+
+def is_same_view(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors show the same elements in the same places."""
+    a, b = first._layout, second._layout
+    if first._storage is not second._storage or first._gate is not second._gate:
+        return False
+    same_shifts = len(a.shifts) == len(b.shifts) and all(
+        i is j and s == t for (i, s), (j, t) in zip(a.shifts, b.shifts, strict=True)
+    )
+    fields = ("shape", "strides", "offset", "dtype", "mapped", "conj", "neg")
+    return (
+        a.strided
+        and b.strided
+        and same_shifts
+        and all(getattr(a, f) == getattr(b, f) for f in fields)
+    )
+
+
+@operator(tags=_WRITE)
+def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
+    """Write `src`, broadcast and converted, into the tensor. JAX never blocks on a copy."""
+    if not isinstance(src, Tensor):
+        access.write(input, src, "copy_")
+    elif not is_same_view(input, src):  # `x[i] += y` ends by assigning the view to itself
+        shapes.check_broadcasts_to("copy_", src._layout.shape, input._layout.shape)
+        access.write(input, access.read(src), "copy_")
+    return input
+
+
+@operator(tags=_WRITE)
+def fill_(input: Tensor, value: Operand) -> Tensor:
+    """Set every element to a number, or to the value of a 0-d tensor."""
+    if isinstance(value, Tensor) and value.ndim:
+        raise RuntimeError(f"fill_ needs a number or a 0-d tensor, got shape {tuple(value.shape)}")
+    access.write(input, access.value_of(value), "fill_")
+    return input
+
+
+@operator(method=False, tags=("pointwise",))
+def fill(input: Tensor, value: Operand) -> Tensor:
+    """Return a tensor like `input` that holds `value` everywhere."""
+    blank = wrap(values.zeros_like(input._layout), strides_for(input._layout, None))
+    return fill_(blank, value)
+
+
+@operator(tags=_WRITE)
+def zero_(input: Tensor) -> Tensor:
+    """Set every element to zero."""
+    access.write(input, 0, "zero_")
+    return input
+
+
+@operator(tags=("view", "inplace"))
+def resize_(input: Tensor, *sizes: Dims, memory_format: MemoryFormat = _CONTIGUOUS) -> Tensor:
+    """Give the tensor a new shape over the same storage, which grows with zeros if it must."""
+    shape = shapes.as_ints(sizes)
+    order = list(memory_format.order(len(shape)))
+    if order == sorted(order):
+        return viewing.resize("resize_", input, shape)
+    viewing.resize("resize_", input, tuple(shape[dim] for dim in order))
+    step = views.permute(dims=values.inverse_permutation(order))
+    return viewing.rebind("resize_", input, viewing.view_of(input, step))
+
+
+@operator(tags=("view", "inplace"))
+def resize_as_(
+    input: Tensor, other: Tensor, *, memory_format: MemoryFormat = _CONTIGUOUS
+) -> Tensor:
+    """Resize the tensor to the shape of `other`. See `resize_`."""
+    return resize_(input, other.shape, memory_format=memory_format)

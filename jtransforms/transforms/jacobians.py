@@ -1,0 +1,149 @@
+"""`jacrev`, `jacfwd` and `hessian`: `vmap` of a derivative over a basis."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jtransforms.core import access, trees, values
+from jtransforms.core.errors import api_boundary
+from jtransforms.core.primitive import Primitive
+from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.core.types import Shape
+from jtransforms.transforms import differentiate
+from jtransforms.transforms.differentiate import Argnums
+from jtransforms.transforms.forward import push
+from jtransforms.transforms.reverse import Recording
+from jtransforms.transforms.vmap import vmap
+
+
+def _unit_vectors(*, count: int, first: int, shape: Shape, dtype: Any) -> jax.Array:
+    return jnp.eye(count, math.prod(shape), -first, dtype).reshape(count, *shape)
+
+
+_unit_vectors_p = Primitive("unit_vectors", _unit_vectors)
+
+
+def _basis(like: Tensor, count: int, first: int = 0) -> Tensor:
+    """Return `count` tensors like `like`, where those from `first` on are its unit vectors."""
+    return wrap(
+        _unit_vectors_p(count=count, first=first, shape=like._layout.shape, dtype=like.dtype.dtype)
+    )
+
+
+def _check_real(name: str, role: str, tensors: Sequence[Any]) -> None:
+    for tensor in tensors:
+        if jnp.issubdtype(tensor.dtype, jnp.complexfloating):
+            raise RuntimeError(
+                f"{name}: expected real {role}, got a complex tensor of shape {tuple(tensor.shape)}. "
+                "Split it with view_as_real, or use vjp or jvp."
+            )
+
+
+def _reshaped(block: Tensor, shape: Sequence[int]) -> Tensor:
+    return wrap(values.reshape(access.read(block), shape))
+
+
+def _assemble(
+    blocks: list[list[Tensor]], outputs: trees.Structure, inputs: trees.Structure, argnums: Argnums
+) -> Any:
+    rows = [trees.unflatten(inputs, row) for row in blocks]
+    return trees.unflatten(outputs, [row[0] for row in rows] if isinstance(argnums, int) else rows)
+
+
+def jacrev(
+    func: Callable[..., Any], argnums: Argnums = 0, *, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Return a function that gives the Jacobian of `func` by reverse mode.
+
+    Each block has the output's shape followed by the input's. It suits few outputs and many
+    inputs. See `grad` for `argnums` and `has_aux`.
+    """
+
+    @api_boundary
+    @functools.wraps(func, updated=())
+    def jacobian(*args: Any, **kwargs: Any) -> Any:
+        partial, primals, others = differentiate.split_arguments(
+            "jacrev", func, args, kwargs, argnums
+        )
+        _check_real("jacrev", "inputs", differentiate.differentiable_leaves("jacrev", primals)[0])
+        recording = Recording("jacrev", partial, primals, others, has_aux)
+        outputs = recording.outcome.outputs
+        _check_real("jacrev", "outputs", outputs)
+
+        def rows(output: Tensor) -> list[Tensor]:
+            # One output at a time: zero cotangents for the others could make NaNs.
+            def row(unit: Tensor) -> list[Tensor]:
+                alone = iter([access.read(unit)])
+                return recording.pull([next(alone, None) if o is output else None for o in outputs])
+
+            blocks = vmap(row)(_basis(output, output._layout.numel))
+            return [_reshaped(block, output.shape + block.shape[1:]) for block in blocks]
+
+        blocks = [rows(output) for output in outputs]
+        result = _assemble(blocks, recording.outcome.structure, recording.structure, argnums)
+        return (result, recording.outcome.aux) if has_aux else result
+
+    return jacobian
+
+
+def jacfwd(
+    func: Callable[..., Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    randomness: str = "error",
+) -> Callable[..., Any]:
+    """Return a function that gives the Jacobian of `func` by forward mode.
+
+    It suits many outputs and few inputs. `randomness` is `vmap`'s, over the Jacobian's columns.
+    """
+
+    @api_boundary
+    @functools.wraps(func, updated=())
+    def jacobian(*args: Any, **kwargs: Any) -> Any:
+        partial, primals, others = differentiate.split_arguments(
+            "jacfwd", func, args, kwargs, argnums
+        )
+        inputs, structure = differentiate.differentiable_leaves("jacfwd", primals)
+        _check_real("jacfwd", "inputs", inputs)
+        bounds = [0, *itertools.accumulate(tensor._layout.numel for tensor in inputs)]
+        shapes = [tensor.shape for tensor in inputs]
+        output_structures = []
+
+        def column(*units: Tensor) -> tuple[list[Tensor], Any]:
+            tangents = trees.unflatten(structure, units)
+            outcome, pushed = push("jacfwd", partial, primals, tangents, others, has_aux)
+            _check_real("jacfwd", "outputs", pushed)
+            output_structures.append(outcome.structure)
+            return pushed, outcome.aux
+
+        basis = [
+            _basis(tensor, bounds[-1], first) for tensor, first in zip(inputs, bounds, strict=False)
+        ]
+        is_shared = randomness != "different"
+        columns, aux = vmap(column, 0, (-1, None if is_shared else 0), randomness)(*basis)
+        blocks = [
+            [
+                _reshaped(stacked[..., start:stop], stacked.shape[:-1] + shape)
+                for shape, (start, stop) in zip(shapes, itertools.pairwise(bounds), strict=True)
+            ]
+            for stacked in columns
+        ]
+        result = _assemble(blocks, output_structures[0], structure, argnums)
+        if not has_aux:
+            return result
+        return result, aux if is_shared else trees.tree_map(lambda x: x if x is None else x[0], aux)
+
+    return jacobian
+
+
+def hessian(func: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
+    """Return a function that gives the Hessian of `func`, by forward over reverse mode."""
+    return jacfwd(jacrev(func, argnums), argnums)

@@ -1,0 +1,180 @@
+"""`vmap`: runs a function of one example on a whole batch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jtransforms.core import access, convert, trees, values, viewing, views
+from jtransforms.core import chain as chains
+from jtransforms.core.batching import BatchedTensor, VmapLevel
+from jtransforms.core.errors import api_boundary
+from jtransforms.core.primitive import wrappers
+from jtransforms.core.rebatch import remove_batch
+from jtransforms.core.tensor import Tensor, handle, wrap
+from jtransforms.core.types import Value
+
+RANDOMNESS = ("error", "same", "different")
+
+
+def name_of(func: Callable[..., Any]) -> str:
+    """Return a function's name, for an error message."""
+    return getattr(func, "__name__", type(func).__name__)
+
+
+def vmap(
+    func: Callable[..., Any],
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: str = "error",
+) -> Callable[..., Any]:
+    """Return a function that maps `func` over a dimension of its arguments.
+
+    The result is what a loop over the examples would give, stacked. Mapped arguments are views
+    of the caller's tensors, so writes to them reach the caller. Keyword arguments are not mapped.
+
+    Args:
+        func: A function of one example, which returns tensors in any pytree.
+        in_dims: The dimension to map for all arguments, or a tuple with one entry an argument.
+            An entry is an integer, `None` for a shared argument, or a pytree of those.
+        out_dims: Where the batch goes in each result. `None` is for results that have none.
+        randomness: Whether random draws are an "error", the "same" or "different" for each example.
+    """
+    if randomness not in RANDOMNESS:
+        raise RuntimeError(f"vmap: randomness must be one of {RANDOMNESS}, got {randomness!r}")
+    name = f"vmap({name_of(func)})"
+    if not all(dim is None or isinstance(dim, int) for dim in trees.flatten(out_dims)[0]):
+        raise ValueError(f"{name}: out_dims must hold only integers and None, got {out_dims!r}")
+
+    @api_boundary
+    @functools.wraps(func, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = trees.flatten(args)
+        dims = _input_dims(name, in_dims, leaves, structure)
+        with VmapLevel(_batch_size(name, leaves, dims), randomness) as level:
+            examples = [
+                leaf
+                if dim is None
+                else viewing.view_of(leaf, views.batch(depth=level.depth, dim=dim))
+                for leaf, dim in zip(leaves, dims, strict=True)
+            ]
+            return _stack_outputs(
+                name, level, func(*trees.unflatten(structure, examples), **kwargs), out_dims
+            )
+
+    return mapped
+
+
+def _input_dims(
+    name: str, in_dims: Any, leaves: list[Any], structure: trees.Structure
+) -> list[int | None]:
+    """Return each leaf's non-negative mapped dimension, turning mapped arrays into tensors."""
+    is_valid = isinstance(in_dims, (int, tuple, list))
+    dims = trees.flatten_like(in_dims, structure, prefix=True) if is_valid else None
+    if dims is None:
+        raise ValueError(
+            f"{name}: in_dims={in_dims!r} does not fit the positional arguments, whose structure is "
+            f"{trees.describe(structure)}. Give one integer, or a tuple with an entry for each."
+        )
+    for position, dim in enumerate(dims):
+        if dim is None or leaves[position] is None:
+            dims[position] = None
+            continue
+        if not isinstance(dim, int):
+            raise ValueError(f"{name}: in_dims must hold only integers and None, got {dim!r}")
+        tensor = convert.as_array_like(leaves[position])
+        if tensor is NotImplemented:
+            raise ValueError(
+                f"{name}: cannot map over an input of type {type(leaves[position]).__name__}. Pass a "
+                "tensor, or use None as its in_dim."
+            )
+        if not -tensor.ndim <= dim < tensor.ndim:
+            raise ValueError(
+                f"{name}: in_dim={dim} is out of range for an input of shape {tuple(tensor.shape)}. "
+                "Use one of its dimensions, or None to share it between the examples."
+            )
+        leaves[position], dims[position] = tensor, dim % tensor.ndim
+    return dims
+
+
+def _batch_size(name: str, leaves: Sequence[Any], dims: Sequence[int | None]) -> int:
+    mapped = [(tuple(x.shape), dim) for x, dim in zip(leaves, dims, strict=True) if dim is not None]
+    sizes: set[int] = {shape[dim] for shape, dim in mapped}
+    if not sizes:
+        raise ValueError(
+            f"{name}: there is nothing to map. Pass a tensor whose in_dim is not None."
+        )
+    if len(sizes) > 1:
+        listed = ", ".join(f"{shape[dim]} (dim {dim} of {shape})" for shape, dim in mapped)
+        raise ValueError(
+            f"{name}: the mapped dimensions must have the same size, got {listed}. Check in_dims, "
+            "and use None for inputs that the examples share."
+        )
+    return sizes.pop()
+
+
+def _is_batched(value: Value, level: VmapLevel) -> bool:
+    return any(isinstance(w, BatchedTensor) and w.level is level for w in wrappers(value))
+
+
+def _stack_outputs(name: str, level: VmapLevel, result: Any, out_dims: Any) -> Any:
+    outputs, structure = trees.flatten(result)
+    if structure is None and isinstance(out_dims, (tuple, list)) and len(out_dims) == 1:
+        (out_dims,) = out_dims
+    dims = trees.flatten_like(out_dims, structure, prefix=True)
+    if dims is None:
+        raise ValueError(
+            f"{name}: out_dims={out_dims!r} does not fit the result, whose structure is "
+            f"{trees.describe(structure)}"
+        )
+    stacked = [_stack(name, level, output, dim) for output, dim in zip(outputs, dims, strict=True)]
+    return trees.unflatten(structure, stacked)
+
+
+def _stack(name: str, level: VmapLevel, output: Any, dim: int | None) -> Any:
+    if dim is None or output is None:
+        if isinstance(output, Tensor) and _is_batched(access.read(output), level):
+            raise ValueError(
+                f"{name}: a result of shape {tuple(output.shape)} differs between the examples, so "
+                "its out_dim cannot be None"
+            )
+        return output
+    tensor = convert.as_array_like(output)
+    if tensor is NotImplemented:
+        raise ValueError(
+            f"{name}: the function must return only tensors, got {type(output).__name__}. Use None "
+            "as the out_dim of other results."
+        )
+    if not -tensor.ndim - 1 <= dim <= tensor.ndim:
+        raise IndexError(
+            f"{name}: out_dim={dim} is out of range for a result of shape {tuple(tensor.shape)}"
+        )
+    dim %= tensor.ndim + 1
+    alias = _as_view_of_input(level, tensor, dim)
+    return wrap(remove_batch(access.read(tensor), level, dim)) if alias is None else alias
+
+
+def _as_view_of_input(level: VmapLevel, tensor: Tensor, dim: int) -> Tensor | None:
+    """Return the stacked result as a view of the caller's tensor, if each example is a view of it."""
+    layout, gate = tensor._layout, tensor._gate
+    if not (layout.mapped and layout.mapped[-1][0] is level and layout.strided):
+        return None
+    if any(_is_batched(index, level) for index, _ in layout.shifts):
+        return None
+    if gate is not None and gate.history.value is not None:
+        return None
+    access.settle(tensor)
+    whole = layout.but(
+        shape=(*layout.shape[:dim], level.size, *layout.shape[dim:]),
+        strides=(*layout.strides[:dim], layout.mapped[-1][1], *layout.strides[dim:]),
+        mapped=layout.mapped[:-1],
+    )
+    last = tensor._chain[-1]
+    if last.view is not views.batch:
+        return viewing.view_at(tensor, whole)
+    chain = tensor._chain[:-1]
+    if last.static["dim"] != dim:
+        order = values.moved_dims(len(whole.shape), last.static["dim"], dim)
+        chain = chains.extend(chain, views.permute(dims=order))
+    return handle(tensor._storage, whole, chain, gate, tensor._base, tensor._origin)

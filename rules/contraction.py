@@ -1,0 +1,21 @@
+"""The batch rule of matrix products. A shared operand is never copied."""
+
+from __future__ import annotations
+
+from jtransforms.core.batching import Pair
+from jtransforms.ops.contraction import DimPairs, contract_p, free_dims
+
+from .helpers import batch_rule, skip_bdim
+
+
+@batch_rule(contract_p)
+def _contract(x: Pair, y: Pair, *, summed: DimPairs, batch: DimPairs) -> Pair:
+    summed = skip_bdim(x, summed[0]), skip_bdim(y, summed[1])
+    batch = skip_bdim(x, batch[0]), skip_bdim(y, batch[1])
+    if x.bdim is not None and y.bdim is not None:
+        batch, bdim = ((x.bdim, *batch[0]), (y.bdim, *batch[1])), 0
+    else:  # the batch is one more free dimension of the operand that has it
+        free = [(0, d) for d in free_dims(x.value.ndim, summed[0], batch[0])]
+        free += [(1, d) for d in free_dims(y.value.ndim, summed[1], batch[1])]
+        bdim = len(batch[0]) + free.index((1, y.bdim) if x.bdim is None else (0, x.bdim))  # type: ignore[arg-type]
+    return Pair(contract_p(x.value, y.value, summed=summed, batch=batch), bdim)

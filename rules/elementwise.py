@@ -1,0 +1,7 @@
+"""The batch rule of every pointwise primitive."""
+
+from jtransforms.ops.elementwise import POINTWISE_PRIMITIVES
+
+from . import families
+
+families.pointwise(*POINTWISE_PRIMITIVES)

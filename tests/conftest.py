@@ -1,0 +1,51 @@
+import jax
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="the JAX backend to test on, such as cpu or gpu")
+
+
+def pytest_configure(config):
+    if device := config.getoption("--device"):
+        jax.config.update("jax_platforms", {"gpu": "cuda,cpu"}.get(device, device))
+        try:
+            jax.devices(device)
+        except (RuntimeError, AssertionError) as error:
+            raise pytest.UsageError(f"--device {device}: JAX cannot use it: {error}") from None
+
+
+def pytest_report_header():
+    devices = jax.devices()
+    return (
+        f"jax {jax.__version__} on {devices[0].platform}: {len(devices)} x {devices[0].device_kind}"
+    )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_kernels():
+    """Each kernel holds memory maps, of which a process has only so many."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def x64():
+    """Run a test in JAX's 64-bit mode."""
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(params=[False, True], ids=["32-bit", "64-bit"])
+def both_widths(request):
+    """Run a test in each of JAX's modes."""
+    with jax.enable_x64(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def torch():
+    """PyTorch, as the oracle."""
+    import support
+
+    return support.require("torch")

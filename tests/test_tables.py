@@ -1,0 +1,28 @@
+"""Sweeps over the tables of primitives, views and methods."""
+
+import ast
+
+from jtransforms.core.operator import OPERATORS
+from jtransforms.core.primitive import PRIMITIVES
+from jtransforms.core.views import VIEWS
+from tools import stubs
+
+
+def test_every_primitive_has_a_batch_rule():
+    assert [name for name, op in PRIMITIVES.items() if op.batch_rule is None] == []
+
+
+def test_every_view_has_an_inverse():
+    assert [name for name, view in VIEWS.items() if view.inverse is None] == []
+
+
+def test_every_public_operator_has_a_docstring():
+    public = [op for name, op in OPERATORS.items() if not name.startswith("_")]
+    assert [op.name for op in public if not op.call.__doc__] == []
+
+
+def test_method_stub_is_current():
+    def members(text):
+        return [ast.dump(member) for member in ast.parse(text).body[-1].body]
+
+    assert members(stubs.PATH.read_text()) == members(stubs.generate()), "run `make stubs`"
