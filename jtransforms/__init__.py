@@ -9,7 +9,10 @@ from jtransforms.func import *
 from jtransforms.ops.arithmetic import *
 from jtransforms.ops.conversion import *
 from jtransforms.ops.creation import *
+from jtransforms.ops.joining import *
 from jtransforms.ops.products import *
+from jtransforms.ops.ranges import *
+from jtransforms.ops.rearranging import *
 from jtransforms.ops.reductions import *
 from jtransforms.ops.reinterpret import *
 from jtransforms.ops.slicing import *

@@ -4,16 +4,30 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
+import jax
+
 from jtransforms.core import convert, dtypes, history, shapes, values
 from jtransforms.core.access import read
 from jtransforms.core.apply import result_type
 from jtransforms.core.devices import FactoryOptions, MemoryFormat, placed, strides_for
 from jtransforms.core.dtypes import DType
+from jtransforms.core.layout import dense_strides
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims, Shape
 
-__all__ = ["as_tensor", "full", "full_like", "ones", "ones_like", "tensor", "zeros", "zeros_like"]
+__all__ = [
+    "as_tensor",
+    "empty",
+    "empty_like",
+    "full",
+    "full_like",
+    "ones",
+    "ones_like",
+    "tensor",
+    "zeros",
+    "zeros_like",
+]
 
 FACTORY = ("factory",)
 
@@ -110,3 +124,65 @@ def zeros_like(input: Tensor, **options: Any) -> Tensor:
 def ones_like(input: Tensor, **options: Any) -> Tensor:
     """Make ones like `input`. See `full_like`."""
     return full_like(input, 1, **options)
+
+
+@operator(method=False, tags=FACTORY)
+def empty(
+    *sizes: Dims,
+    size: Dims | None = None,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat | None = None,
+    **options: Unpack[FactoryOptions],
+) -> Tensor:
+    """Make a tensor to fill in later. It starts as zeros."""
+    shape = shapes.as_ints(sizes if size is None else size)
+    strides = (
+        None if memory_format is None else dense_strides(shape, memory_format.order(len(shape)))
+    )
+    return _filled("empty", shape, 0, dtype or dtypes.get_default_dtype(), options, strides)
+
+
+@operator(method=False, tags=("like",))
+def empty_like(input: Tensor, **options: Any) -> Tensor:
+    """Make a tensor like `input` to fill in later. It starts as zeros. See `full_like`."""
+    return full_like(input, 0, **options)
+
+
+def _inherited(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """Return a factory's options, with the dtype and device of `input` as the defaults."""
+    given = {name: option for name, option in options.items() if option is not None}
+    return {"dtype": input.dtype, "device": _device_like(input), **given}
+
+
+def _device_like(input: Tensor) -> Any:
+    return None if jax.default_backend() == "cpu" and jax.device_count() == 1 else input.device
+
+
+@operator()
+def new_full(input: Tensor, size: Dims, fill_value: Operand, **options: Any) -> Tensor:
+    """Call `full` with this tensor's dtype and device as the defaults."""
+    return full(size, fill_value, **_inherited(input, options))
+
+
+@operator()
+def new_zeros(input: Tensor, *sizes: Dims, **options: Any) -> Tensor:
+    """Call `zeros` with this tensor's dtype and device as the defaults."""
+    return zeros(*sizes, **_inherited(input, options))
+
+
+@operator()
+def new_ones(input: Tensor, *sizes: Dims, **options: Any) -> Tensor:
+    """Call `ones` with this tensor's dtype and device as the defaults."""
+    return ones(*sizes, **_inherited(input, options))
+
+
+@operator()
+def new_empty(input: Tensor, *sizes: Dims, **options: Any) -> Tensor:
+    """Call `empty` with this tensor's dtype and device as the defaults."""
+    return empty(*sizes, **_inherited(input, options))
+
+
+@operator()
+def new_tensor(input: Tensor, data: Any, **options: Any) -> Tensor:
+    """Call `tensor` with this tensor's dtype and device as the defaults."""
+    return tensor(data, **_inherited(input, options))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jtransforms.core import access, shapes, values, viewing, views
 from jtransforms.core.apply import copied
 from jtransforms.core.devices import MemoryFormat, memory_format, strides_for
-from jtransforms.core.layout import is_packed
+from jtransforms.core.layout import Layout, is_packed
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims
@@ -14,6 +14,21 @@ __all__ = ["clone", "fill", "fill_", "resize_as_", "zero_"]
 
 _WRITE = ("pointwise", "inplace")
 _CONTIGUOUS = memory_format.contiguous_format
+
+
+def suggested_format(layout: Layout) -> MemoryFormat:
+    """Return the named format whose order of dimensions a layout has, gaps or not."""
+    shape, strides = layout.shape, layout.strides
+    if layout.plain or len(shape) not in (4, 5) or 0 in shape or not strides[1]:
+        return _CONTIGUOUS
+    format = memory_format.channels_last if len(shape) == 4 else memory_format.channels_last_3d
+    reach = 0
+    for dim in reversed(format.order(len(shape))):
+        # Where sizes of 1 make both orders fit, the contiguous one wins.
+        if strides[dim] < reach or (dim == 0 and reach == strides[1]):
+            return _CONTIGUOUS
+        reach = strides[dim] * shape[dim]
+    return format
 
 
 @operator(tags=("pointwise",))
