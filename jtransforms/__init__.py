@@ -10,6 +10,8 @@ from jtransforms.ops.arithmetic import *
 from jtransforms.ops.conversion import *
 from jtransforms.ops.creation import *
 from jtransforms.ops.joining import *
+from jtransforms.ops.cdist import *
+from jtransforms.ops.einsum import *
 from jtransforms.ops.products import *
 from jtransforms.ops.ranges import *
 from jtransforms.ops.rearranging import *

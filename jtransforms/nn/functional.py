@@ -1,1 +1,3 @@
 """The operators of `torch.nn.functional`."""
+
+from jtransforms.ops.nn.linear import *
