@@ -7,11 +7,11 @@ from jtransforms.constants import *
 from jtransforms.core.grad_mode import *
 from jtransforms.func import *
 from jtransforms.ops.arithmetic import *
+from jtransforms.ops.cdist import *
 from jtransforms.ops.conversion import *
 from jtransforms.ops.creation import *
-from jtransforms.ops.joining import *
-from jtransforms.ops.cdist import *
 from jtransforms.ops.einsum import *
+from jtransforms.ops.joining import *
 from jtransforms.ops.products import *
 from jtransforms.ops.ranges import *
 from jtransforms.ops.rearranging import *
