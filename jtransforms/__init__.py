@@ -15,7 +15,10 @@ from jtransforms.ops.joining import *
 from jtransforms.ops.products import *
 from jtransforms.ops.ranges import *
 from jtransforms.ops.rearranging import *
+from jtransforms.ops.extrema import *
 from jtransforms.ops.reductions import *
+from jtransforms.ops.scans import *
+from jtransforms.ops.vector_norms import *
 from jtransforms.ops.reinterpret import *
 from jtransforms.ops.slicing import *
 from jtransforms.ops.views import *
