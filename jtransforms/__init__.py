@@ -11,16 +11,16 @@ from jtransforms.ops.cdist import *
 from jtransforms.ops.conversion import *
 from jtransforms.ops.creation import *
 from jtransforms.ops.einsum import *
+from jtransforms.ops.extrema import *
 from jtransforms.ops.joining import *
 from jtransforms.ops.products import *
 from jtransforms.ops.ranges import *
 from jtransforms.ops.rearranging import *
-from jtransforms.ops.extrema import *
 from jtransforms.ops.reductions import *
-from jtransforms.ops.scans import *
-from jtransforms.ops.vector_norms import *
 from jtransforms.ops.reinterpret import *
+from jtransforms.ops.scans import *
 from jtransforms.ops.slicing import *
+from jtransforms.ops.vector_norms import *
 from jtransforms.ops.views import *
 from jtransforms.ops.writes import *
 
