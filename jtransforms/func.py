@@ -1,11 +1,13 @@
 """The function transforms, under the names that `torch.func` gives them."""
 
 from jtransforms.transforms.forward import jvp
+from jtransforms.transforms.functionalize import functionalize
 from jtransforms.transforms.jacobians import hessian, jacfwd, jacrev
 from jtransforms.transforms.reverse import grad, grad_and_value, vjp
 from jtransforms.transforms.vmap import vmap
 
 __all__ = [
+    "functionalize",
     "grad",
     "grad_and_value",
     "hessian",
