@@ -13,6 +13,7 @@ from jtransforms.ops.creation import *
 from jtransforms.ops.einsum import *
 from jtransforms.ops.extrema import *
 from jtransforms.ops.joining import *
+from jtransforms.ops.nn.top_level import *
 from jtransforms.ops.products import *
 from jtransforms.ops.ranges import *
 from jtransforms.ops.rearranging import *
