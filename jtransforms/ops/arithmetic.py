@@ -1,74 +1,208 @@
-"""Pointwise arithmetic."""
+"""Pointwise sums, products and quotients."""
 
 from __future__ import annotations
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 
-from jtransforms.core.operator import Operand, operator
+from jtransforms.core import access, checks, dtypes
+from jtransforms.core.apply import result_type
+from jtransforms.core.dtypes import BOOLEAN, FLOATING, INTEGRAL, DType
+from jtransforms.core.operator import METHODS, Operand, alias, attach, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import POINTWISE, Pointwise, unary
+from jtransforms.core.types import Number
+from jtransforms.ops.elementwise import NUMERIC, POINTWISE, REAL, Pointwise, binary, unary
 
-__all__ = ["add", "cos", "div", "eq", "gt", "lt", "mul", "neg", "sin", "square", "sub", "tanh"]
+__all__ = [
+    "add", "addcdiv", "addcmul", "div", "divide", "floor_divide", "fmod", "gcd", "lcm", "lerp",
+    "mul", "multiply", "neg", "negative", "positive", "reciprocal", "remainder", "rsub", "square",
+    "sub", "subtract", "true_divide",
+]  # fmt: skip
+
+
+def _floor_divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    x, y = jax.lax.stop_gradient((x, y))
+    floored = jnp.floor_divide(x, y)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return floored
+    # The true quotient supplies the infinities of x / 0 and the sign of a zero.
+    return jnp.where(y == 0, x / y, jnp.where(floored == 0, jnp.copysign(0, x / y), floored))
+
+
+def _trunc_divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    quotient = jax.lax.div(*jnp.broadcast_arrays(x, y))
+    return quotient if jnp.issubdtype(x.dtype, jnp.integer) else jnp.trunc(quotient)
+
+
+def _lerp(start: jax.Array, end: jax.Array, weight: jax.Array) -> jax.Array:
+    # Stepping from the nearer end makes the weights 0 and 1 exact.
+    is_near_start = jnp.abs(weight) < 0.5
+    step = jnp.where(is_near_start, weight, weight - 1)
+    return jnp.where(is_near_start, start, end) + step * (end - start)
+
 
 add_p = Pointwise("add", jnp.add, linear=True)
 sub_p = Pointwise("sub", jnp.subtract, linear=True)
-mul_p = Pointwise("mul", jnp.multiply, multilinear=True)
+add_scaled_p = Pointwise("add_scaled", lambda x, y, alpha: x + alpha * y, linear=True)
+sub_scaled_p = Pointwise("sub_scaled", lambda x, y, alpha: x - alpha * y, linear=True)
 div_p = Pointwise("div", jnp.true_divide, Promotion.INT_TO_FLOAT)
-neg_p = Pointwise("neg", jnp.negative, linear=True)
-eq_p = Pointwise("eq", jnp.equal, differentiable=False)
-gt_p = Pointwise("gt", jnp.greater, differentiable=False)
-lt_p = Pointwise("lt", jnp.less, differentiable=False)
+floor_divide_p = Pointwise("floor_divide", _floor_divide, accepts=REAL, differentiable=False)
+trunc_divide_p = Pointwise("trunc_divide", _trunc_divide, accepts=REAL, differentiable=False)
+remainder_p = Pointwise("remainder", jnp.remainder, accepts=REAL, widen=False)
+fmod_p = Pointwise("fmod", jnp.fmod, accepts=REAL, widen=False)
+addcmul_p = Pointwise("addcmul", lambda x, a, b, value: x + value * a * b, accepts=NUMERIC)
+addcdiv_p = Pointwise("addcdiv", lambda x, a, b, value: x + value * a / b)
+lerp_p = Pointwise("lerp", _lerp, accepts=(FLOATING, dtypes.COMPLEX))
 
-sin = unary("sin", jnp.sin, "Return the sine of each element.")
-cos = unary("cos", jnp.cos, "Return the cosine of each element.")
-tanh = unary("tanh", jnp.tanh, "Return the hyperbolic tangent of each element.")
+mul = binary("mul", jnp.multiply, "Return `input * other`.", dunder="mul", multilinear=True)
+neg = unary(
+    "neg", jnp.negative, "Return `-input`.", Promotion.DEFAULT,
+    dunder="neg", accepts=NUMERIC, linear=True,
+)  # fmt: skip
+reciprocal = unary("reciprocal", jnp.reciprocal, "Return `1 / input`.")
 square = unary("square", jnp.square, "Return each element squared.", Promotion.BOOL_TO_LONG)
+gcd = binary("gcd", jnp.gcd, "Return the greatest common divisors.", accepts=(INTEGRAL,))
+lcm = binary("lcm", jnp.lcm, "Return the least common multiples.", accepts=(INTEGRAL,))
+
+
+def _scaled(op: Pointwise, name: str, input: Operand, other: Operand, alpha: Number) -> Tensor:
+    dtype, category = result_type(input, other), dtypes.category_of(alpha)
+    if category > max(dtype.category, INTEGRAL) or category == BOOLEAN != dtype.category:
+        raise RuntimeError(
+            f"{name}: alpha={alpha!r} is a {type(alpha).__name__}, which cannot scale a result "
+            f"of type {dtype}. Convert alpha or the operands."
+        )
+    return op.on(input, other, alpha, dtype=dtype)
 
 
 @operator(inplace=True, dunder="add", tags=POINTWISE)
-def add(input: Operand, other: Operand) -> Tensor:
-    """Return `input + other`."""
-    return add_p.on(input, other)
+def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """Return `input + alpha * other`."""
+    if type(alpha) is int and alpha == 1:
+        return add_p.on(input, other)
+    return _scaled(add_scaled_p, "add", input, other, alpha)
+
+
+def _is_boolean(operand: Any) -> bool:
+    return operand.dtype is dtypes.bool if isinstance(operand, Tensor) else type(operand) is bool
 
 
 @operator(inplace=True, dunder="sub", tags=POINTWISE)
-def sub(input: Operand, other: Operand) -> Tensor:
-    """Return `input - other`."""
-    return sub_p.on(input, other)
+def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """Return `input - alpha * other`."""
+    if _is_boolean(input) or _is_boolean(other):
+        raise NotImplementedError(
+            "sub: subtraction with a bool operand is not supported. Use ~ to invert a mask, "
+            "^ to compare two, or convert it with .to()."
+        )
+    if type(alpha) is int and alpha == 1:
+        return sub_p.on(input, other)
+    return _scaled(sub_scaled_p, "sub", input, other, alpha)
 
 
-@operator(inplace=True, dunder="mul", tags=POINTWISE)
-def mul(input: Operand, other: Operand) -> Tensor:
-    """Return `input * other`."""
-    return mul_p.on(input, other)
+@operator(method=False, tags=POINTWISE)
+def rsub(input: Operand, other: Operand, alpha: Number = 1) -> Tensor:
+    """Return `other - alpha * input`."""
+    return sub(other, input, alpha=alpha)
+
+
+@operator(dunder="pos", tags=POINTWISE)
+def positive(input: Tensor) -> Tensor:
+    """Return the tensor itself."""
+    if input.dtype is dtypes.bool:
+        raise RuntimeError("positive: the + operator is not supported on a bool tensor")
+    return input
+
+
+def _divide_exactly(op: Pointwise, input: Operand, other: Operand) -> Tensor:
+    """Apply a division that keeps integers, where a zero divisor has no answer."""
+    dtype: DType = result_type(input, other)
+    result = op.on(input, other, dtype=dtype)
+    if dtype.category == INTEGRAL and 0 not in result.shape:
+        message = f"{op.name}: ZeroDivisionError: an integer divisor is 0. Mask it, or use floats."
+        if isinstance(other, Tensor):
+            divisor = access.read(other)
+            checks.check(divisor, lambda y: y.astype(dtype.dtype) == 0, RuntimeError, message)
+        elif int(other.real) % 2 ** (8 * dtype.itemsize) == 0:
+            raise RuntimeError(message)
+    return result
 
 
 @operator(inplace=True, dunder="truediv", tags=POINTWISE)
-def div(input: Operand, other: Operand) -> Tensor:
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """Return `input / other`, rounded if `rounding_mode` is "trunc" or "floor"."""
+    if rounding_mode is None:
+        return div_p.on(input, other)
+    if rounding_mode not in ("trunc", "floor"):
+        raise RuntimeError(
+            f"div: rounding_mode must be None, 'trunc' or 'floor', got {rounding_mode!r}"
+        )
+    op = floor_divide_p if rounding_mode == "floor" else trunc_divide_p
+    return _divide_exactly(op, input, other)
+
+
+@operator(inplace=True, tags=POINTWISE)
+def true_divide(input: Operand, other: Operand) -> Tensor:
     """Return `input / other`."""
     return div_p.on(input, other)
 
 
-@operator(inplace=True, dunder="neg", tags=POINTWISE)
-def neg(input: Tensor) -> Tensor:
-    """Return `-input`."""
-    return neg_p.on(input)
+@operator(inplace=True, dunder="floordiv", tags=POINTWISE)
+def floor_divide(input: Operand, other: Operand) -> Tensor:
+    """Return `input / other`, rounded down."""
+    return _divide_exactly(floor_divide_p, input, other)
 
 
-@operator(inplace=True, dunder="eq", tags=POINTWISE)
-def eq(input: Operand, other: Operand) -> Tensor:
-    """Return `input == other`."""
-    return eq_p.on(input, other)
+@operator(inplace=True, dunder="mod", tags=POINTWISE)
+def remainder(input: Operand, other: Operand) -> Tensor:
+    """Return the remainder of a division. It has the sign of `other`."""
+    return _divide_exactly(remainder_p, input, other)
 
 
-@operator(inplace=True, dunder="gt", tags=POINTWISE)
-def gt(input: Operand, other: Operand) -> Tensor:
-    """Return `input > other`."""
-    return gt_p.on(input, other)
+@operator(inplace=True, tags=POINTWISE)
+def fmod(input: Operand, other: Operand) -> Tensor:
+    """Return the remainder of a division. It has the sign of `input`."""
+    return _divide_exactly(fmod_p, input, other)
 
 
-@operator(inplace=True, dunder="lt", tags=POINTWISE)
-def lt(input: Operand, other: Operand) -> Tensor:
-    """Return `input < other`."""
-    return lt_p.on(input, other)
+@operator(inplace=True, tags=POINTWISE)
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    """Return `input + value * tensor1 * tensor2`."""
+    return addcmul_p.on(input, tensor1, tensor2, value, dtype=result_type(input, tensor1, tensor2))
+
+
+@operator(inplace=True, tags=POINTWISE)
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    """Return `input + value * tensor1 / tensor2`."""
+    if result_type(tensor1, tensor2).category < FLOATING:
+        raise RuntimeError(
+            f"addcdiv: integer division ({tensor1.dtype} by {tensor2.dtype}) is not supported. "
+            "Convert one of them to a floating-point type."
+        )
+    return addcdiv_p.on(input, tensor1, tensor2, value, dtype=result_type(input, tensor1, tensor2))
+
+
+@operator(inplace=True, tags=POINTWISE)
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """Return `input + weight * (end - input)`."""
+    for name, operand in (("end", end), ("weight", weight)):
+        must_match = isinstance(operand, Tensor) and (name == "end" or operand.ndim > 0)
+        if must_match and isinstance(operand, Tensor) and operand.dtype != input.dtype:
+            raise RuntimeError(
+                f"lerp: expected dtype {input.dtype} for `{name}`, but got {operand.dtype}. "
+                "Convert it with .to()."
+            )
+    dtype = result_type(input, end, weight if isinstance(weight, Tensor) else None)
+    return lerp_p.on(input, end, weight, dtype=dtype)
+
+
+subtract = alias(sub, "subtract")
+multiply = alias(mul, "multiply")
+divide = alias(div, "divide")
+negative = alias(neg, "negative")
+
+for _form in ("", "r", "i"):
+    attach(f"__{_form}div__", METHODS[f"__{_form}truediv__"])

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from jtransforms.core import dtypes, shapes
 from jtransforms.core.apply import evaluate, result_type
-from jtransforms.core.dtypes import DType
+from jtransforms.core.dtypes import BOOLEAN, COMPLEX, FLOATING, INTEGRAL, DType
 from jtransforms.core.layout import pointwise_strides
-from jtransforms.core.operator import operator
+from jtransforms.core.operator import Operand, operator
 from jtransforms.core.primitive import Primitive, register
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.values import cast_array
 
 POINTWISE = ("pointwise",)
+
+#: The categories of type that a primitive may compute in.
+ANY = (BOOLEAN, INTEGRAL, FLOATING, COMPLEX)
+NUMERIC = (INTEGRAL, FLOATING, COMPLEX)
+ORDERED = (BOOLEAN, INTEGRAL, FLOATING)
+REAL = (INTEGRAL, FLOATING)
+BITS = (BOOLEAN, INTEGRAL)
 
 #: Every pointwise primitive. They share one batch rule.
 POINTWISE_PRIMITIVES: list[Pointwise] = []
@@ -31,6 +41,8 @@ class Pointwise(Primitive):
         function: Takes arrays, and any static keywords. 16-bit floats arrive as float32.
         promotion: How the operands' common type becomes the type to compute in.
         masks: How many leading operands keep their type and take no part in promotion.
+        accepts: The categories of type that it computes in. Others are refused.
+        widen: If false, 16-bit floats arrive as they are, and numbers are rounded to them.
         **traits: See `Primitive`.
     """
 
@@ -41,10 +53,12 @@ class Pointwise(Primitive):
         promotion: Promotion = Promotion.DEFAULT,
         *,
         masks: int = 0,
+        accepts: tuple[int, ...] = ANY,
+        widen: bool = True,
         **traits: bool,
     ) -> None:
         def kernel(*operands: Any, dtype: Any, **static: Any) -> jax.Array:
-            wide = dtypes.opmath(dtypes.from_numpy(dtype)).dtype
+            wide = dtypes.opmath(dtypes.from_numpy(dtype)).dtype if widen else dtype
             promoted = [x if x is None else cast_array(x, wide) for x in operands[masks:]]
             result: jax.Array = function(*operands[:masks], *promoted, **static)
             return result.astype(dtype) if result.dtype == wide else result
@@ -52,6 +66,7 @@ class Pointwise(Primitive):
         super().__init__(name, kernel, **traits)
         self.promotion = promotion
         self.masks = masks
+        self.accepts = accepts
         register(self)
         POINTWISE_PRIMITIVES.append(self)
 
@@ -59,6 +74,10 @@ class Pointwise(Primitive):
         """Apply the primitive to tensors, numbers and `None`s. `dtype` overrides the promotion."""
         if dtype is None:
             dtype = self.promotion.apply(result_type(*operands[self.masks :]))
+        if dtype.category not in self.accepts:
+            raise NotImplementedError(
+                f"{self.name} is not implemented for {dtype}. Convert the operands with .to()."
+            )
         layouts, given, is_plain = [], list(operands), True
         for position, operand in enumerate(operands):
             if isinstance(operand, Tensor):
@@ -75,10 +94,51 @@ class Pointwise(Primitive):
         return wrap(result, strides, owned=is_new)
 
 
+def with_slopes(
+    function: Callable[..., jax.Array], *slopes: Callable[..., jax.Array] | None
+) -> Callable[..., jax.Array]:
+    """Replace JAX's derivative of a pointwise function of arrays.
+
+    Each operand has a `slope(tangent, result, *operands)` that gives its share of the result's
+    tangent, or `None` if it has no share. Operands that are not varied add nothing, not even NaN.
+    """
+    sloped = jax.custom_jvp(lambda *operands: function(*operands))
+
+    def rule(operands: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+        result = sloped(*operands)
+        terms = [
+            slope(tangent, result, *operands)
+            for slope, tangent in zip(slopes, tangents, strict=True)
+            if slope is not None and not isinstance(tangent, SymbolicZero)
+        ]
+        if not terms:
+            return result, jnp.zeros_like(result)
+        return result, jnp.broadcast_to(functools.reduce(jnp.add, terms), result.shape)
+
+    sloped.defjvp(rule, symbolic_zeros=True)
+
+    def call(*operands: Any) -> jax.Array:
+        is_inexact = any(jnp.issubdtype(x.dtype, jnp.inexact) for x in operands)
+        return sloped(*operands) if is_inexact else function(*operands)
+
+    return call
+
+
 class Unary(Protocol):
     """An operator of one tensor."""
 
     def __call__(self, input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
+
+
+class Binary(Protocol):
+    """An operator of two tensors or numbers."""
+
+    def __call__(self, input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor: ...
+
+
+def _publish(definition: Callable[..., Tensor], name: str, doc: str, **forms: Any) -> Any:
+    definition.__doc__ = doc
+    return operator(name=name, tags=POINTWISE, **forms)(definition)
 
 
 def unary(
@@ -89,14 +149,39 @@ def unary(
     *,
     namespace: str = "",
     inplace: bool = True,
-    **traits: bool,
+    dunder: str | None = None,
+    **traits: Any,
 ) -> Unary:
-    """Declare a pointwise primitive of one tensor, with its operator."""
+    """Declare a pointwise primitive of one tensor, with its operator. See `Pointwise`."""
     op = Pointwise(name, function, promotion, **traits)
 
     def definition(input: Tensor) -> Tensor:
         return op.on(input)
 
-    definition.__doc__ = doc
-    declare = operator(name=name, namespace=namespace, inplace=inplace, tags=POINTWISE)
-    return declare(definition)  # type: ignore[return-value]
+    public: Unary = _publish(
+        definition, name, doc, namespace=namespace, inplace=inplace, dunder=dunder
+    )
+    return public
+
+
+def binary(
+    name: str,
+    function: Callable[..., Any],
+    doc: str,
+    promotion: Promotion = Promotion.DEFAULT,
+    *,
+    namespace: str = "",
+    inplace: bool = True,
+    dunder: str | None = None,
+    **traits: Any,
+) -> Binary:
+    """Declare a pointwise primitive of two operands, with its operator. See `Pointwise`."""
+    op = Pointwise(name, function, promotion, **traits)
+
+    def definition(input: Operand, other: Operand) -> Tensor:
+        return op.on(input, other)
+
+    public: Binary = _publish(
+        definition, name, doc, namespace=namespace, inplace=inplace, dunder=dunder
+    )
+    return public

@@ -1,0 +1,60 @@
+"""Logical and bitwise operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from jtransforms.core import dtypes
+from jtransforms.core.operator import Operand, operator
+from jtransforms.core.promotion import Promotion
+from jtransforms.core.tensor import Tensor
+from jtransforms.ops.elementwise import BITS, POINTWISE, Binary, Pointwise, binary, unary
+
+__all__ = [
+    "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "logical_and", "logical_not", "logical_or", "logical_xor",
+]  # fmt: skip
+
+
+def _connective(word: str, function: Callable[..., Any]) -> Binary:
+    op = Pointwise(f"logical_{word}", function, differentiable=False)
+
+    def connect(input: Operand, other: Operand) -> Tensor:
+        return op.on(input, other, dtype=dtypes.bool)
+
+    connect.__doc__ = f"Return the logical {word} of the elements. Any but zero counts as true."
+    declare = operator(name=op.name, inplace=True, tags=POINTWISE)
+    return declare(connect)  # type: ignore[return-value]
+
+
+logical_and = _connective("and", jnp.logical_and)
+logical_or = _connective("or", jnp.logical_or)
+logical_xor = _connective("xor", jnp.logical_xor)
+logical_not = unary(
+    "logical_not", lambda x: x == 0, "Return whether each element is zero.", Promotion.DEFAULT,
+    differentiable=False,
+)  # fmt: skip
+
+bitwise_and = binary(
+    "bitwise_and", jnp.bitwise_and, "Return `input & other`.", dunder="and", accepts=BITS
+)
+bitwise_or = binary(
+    "bitwise_or", jnp.bitwise_or, "Return `input | other`.", dunder="or", accepts=BITS
+)
+bitwise_xor = binary(
+    "bitwise_xor", jnp.bitwise_xor, "Return `input ^ other`.", dunder="xor", accepts=BITS
+)
+bitwise_not = unary(
+    "bitwise_not", jnp.invert, "Return `~input`.", Promotion.DEFAULT, dunder="invert", accepts=BITS
+)
+bitwise_left_shift = binary(
+    "bitwise_left_shift", jnp.left_shift, "Return `input << other`.",
+    dunder="lshift", accepts=(dtypes.INTEGRAL,),
+)  # fmt: skip
+bitwise_right_shift = binary(
+    "bitwise_right_shift", jnp.right_shift, "Return `input >> other`, which keeps the sign.",
+    dunder="rshift", accepts=(dtypes.INTEGRAL,),
+)  # fmt: skip
