@@ -15,8 +15,8 @@ from jtransforms.ops.creation import *
 from jtransforms.ops.einsum import *
 from jtransforms.ops.extrema import *
 from jtransforms.ops.joining import *
-from jtransforms.ops.nn.top_level import *
 from jtransforms.ops.logical import *
+from jtransforms.ops.nn.top_level import *
 from jtransforms.ops.powers import *
 from jtransforms.ops.products import *
 from jtransforms.ops.ranges import *
