@@ -1,66 +1,153 @@
-"""`x[index]` and `x[index] = value`."""
+"""`x[index]`, `x[index] = value` and `index_put`."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from jtransforms.core import access, shapes, values, views
-from jtransforms.core.operator import Operand, operator
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.view_kernels import Cut
-from jtransforms.core.viewing import view_of
-from jtransforms.ops.slicing import checked_index
-from jtransforms.ops.views import unsqueeze
+from jtransforms.core import access, shapes
+from jtransforms.core.apply import Update, evaluate
+from jtransforms.core.layout import Layout, pointwise_strides
+from jtransforms.core.operator import Operand, operator, updating
+from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.core.types import Shape
+from jtransforms.ops.addressing import (
+    check_range,
+    check_same_dtype,
+    index_tensor,
+    reshaped,
+    scattered,
+    set_places,
+)
+from jtransforms.ops.index_kernels import Address, take_p
+from jtransforms.ops.subscripts import Subscript, is_mask, parse
 from jtransforms.ops.writes import is_same_view
 
+__all__ = ["index_put"]
 
-def _basic_view(input: Tensor, index: Any) -> Tensor:
-    entries = list(index) if isinstance(index, tuple) else [index]
-    shape = input._layout.shape
-    spare = len(shape) - sum(entry is not None and entry is not ... for entry in entries)
-    if spare < 0:
-        raise IndexError(f"too many indices for a tensor of shape {shape}")
-    cuts, starts, new_dims, dim, rank = [], [], [], 0, 0
-    for entry in entries:
-        if entry is None:
-            new_dims.append(rank)
-            rank += 1
-        elif entry is ...:
-            dim, rank, spare = dim + spare, rank + spare, 0
-        elif isinstance(entry, slice):
-            start, stop, step = entry.indices(shape[dim])
-            if step < 1:
-                raise ValueError("step must be greater than zero; to reverse, use flip")
-            size = len(range(start, stop, step))
-            if size != shape[dim]:
-                cuts.append(Cut(dim, size, step if size > 1 else 1))
-                starts.append(start)
-            dim, rank = dim + 1, rank + 1
+
+class _Part(NamedTuple):
+    """The elements of a view that checked integer indices pick."""
+
+    indices: list[Tensor]
+    at: Address
+    shape: Shape
+
+
+def _integer_indices(subscript: Subscript) -> dict[int, Tensor]:
+    """Return an index for each addressed dimension, finding those of masks on the host."""
+    indices: dict[int, Tensor] = {}
+    for dim, entry in subscript.advanced:
+        if isinstance(entry, slice):
+            raise RuntimeError(
+                "index: the length of a slice with batched or traced bounds depends on the data, "
+                "so no other index tensor can stand beside it. Use narrow(dim, start, length)."
+            )
+        if is_mask(entry):
+            action = "The shape that a mask gives beside another index tensor"
+            places = set_places(entry, action, "Index in two steps, or use jt.where.")
+            indices.update(enumerate(map(index_tensor, places), dim))
         else:
-            cuts.append(Cut(dim, None))
-            starts.append(checked_index("index", entry, shape[dim], dim))
-            dim += 1
-    result = view_of(input, views.window(*starts, cuts=tuple(cuts))) if cuts else view_of(input)
-    for position in new_dims:
-        result = unsqueeze(result, position)
-    return result
+            indices[dim] = entry
+    return indices
+
+
+def _part(name: str, subscript: Subscript) -> _Part:
+    by_dim, shape = _integer_indices(subscript), subscript.view._layout.shape
+    dims, indices = tuple(by_dim), list(by_dim.values())
+    try:
+        index_shape = shapes.broadcast(*(index._layout.shape for index in indices))
+    except RuntimeError:
+        listed = ", ".join(str(index._layout.shape) for index in indices)
+        raise IndexError(
+            f"{name}: shape mismatch: indexing tensors could not be broadcast together with "
+            f"shapes {listed}"
+        ) from None
+    for dim, entry in subscript.advanced:
+        if not is_mask(entry) and 0 not in index_shape:
+            check_range(name, entry, shape[dim], dim, negative=True)
+    # The indices' dimensions replace those that they address if these adjoin, and else come first.
+    first = dims[0] if dims[-1] - dims[0] < len(dims) else 0
+    at = Address(dims, tuple(range(first, first + len(index_shape))))
+    part = at.part_shape(shape, index_shape)
+    shapes.check_size(name, part, subscript.view.dtype)
+    return _Part(indices, at, part)
+
+
+def _part_strides(view: Layout, part: _Part) -> Shape | None:
+    """Order the result as a pointwise operator of the view and the indices would, like PyTorch."""
+    if view.plain and all(index._layout.plain for index in part.indices):
+        return None
+    places = part.at.places
+    strides = part.at.part_shape(view.strides, (0,) * len(places))
+    after = len(part.shape) - places[-1] - 1
+    layouts = [
+        Layout(each.shape + (1,) * after, each.strides + (0,) * after, each.dtype)
+        for each in (index._layout for index in part.indices)
+    ]
+    return pointwise_strides(part.shape, [Layout(part.shape, strides, view.dtype), *layouts])
 
 
 @operator(name="__getitem__")
 def getitem(input: Tensor, index: Any) -> Tensor:
-    """Return `input[index]`."""
-    return _basic_view(input, index)
+    """Return `input[index]`: a view, unless the index holds a list, a mask or an index tensor."""
+    subscript = parse(input, index)
+    if not subscript.advanced:
+        return subscript.view
+    part = _part("index", subscript)
+    result, is_new = evaluate(take_p, (subscript.view, *part.indices), {"at": part.at})
+    return wrap(result, _part_strides(subscript.view._layout, part), owned=is_new)
+
+
+def _without_leading_ones(value: Tensor, rank: int) -> Tensor:
+    shape = value._layout.shape
+    while len(shape) > rank and shape[0] == 1:
+        shape = shape[1:]
+    return reshaped(value, shape)
+
+
+def _assignment(name: str, subscript: Subscript, value: Operand, how: str) -> Update | Tensor:
+    """Plan a write through index tensors, or return all of the view's new values."""
+    part = _part(name, subscript)
+    if isinstance(value, Tensor):
+        if value._layout.numel != 1:
+            check_same_dtype(name, subscript.view, value)
+        value = _without_leading_ones(value, len(part.shape))
+        shapes.check_broadcasts_to(name, value._layout.shape, part.shape)
+    return scattered(subscript.view, value, part.indices, part.at, how)
 
 
 @operator(name="__setitem__", tags=("inplace",))
 def setitem(input: Tensor, index: Any, value: Operand) -> None:
-    """Do `input[index] = value`."""
-    target = _basic_view(input, index)
-    if not isinstance(value, Tensor):
+    """Do `input[index] = value`. Where an index repeats, the last value wins."""
+    subscript = parse(input, index)
+    target = subscript.view
+    if subscript.advanced:
+        change = _assignment("setitem", subscript, value, "set")
+        if isinstance(change, Update):
+            change.commit("setitem")
+        else:
+            access.write(target, access.read(change), "setitem")
+    elif not isinstance(value, Tensor):
         access.write(target, value, "setitem")
     elif not is_same_view(target, value):
-        shape = value._layout.shape
-        while len(shape) > target.ndim and shape[0] == 1:
-            shape = shape[1:]
-        shapes.check_broadcasts_to("setitem", shape, target._layout.shape)
-        access.write(target, values.reshape(access.read(value), shape), "setitem")
+        value = _without_leading_ones(value, target.ndim)
+        shapes.check_broadcasts_to("setitem", value._layout.shape, target._layout.shape)
+        access.write(target, access.read(value), "setitem")
+
+
+@operator(inplace=True)
+@updating
+def index_put(
+    input: Tensor, indices: Sequence[Tensor], values: Operand, accumulate: bool = False
+) -> Update | Tensor:
+    """Return the tensor after `input[indices] = values`. With `accumulate`, repeats add up."""
+    if isinstance(indices, Tensor) or all(index is None for index in indices):
+        raise TypeError("index_put: indices must be a tuple with at least one tensor")
+    entries = tuple(slice(None) if index is None else index for index in indices)
+    subscript = parse(input, entries, selects=False)
+    change = _assignment("index_put", subscript, values, "sum" if accumulate else "set")
+    if subscript.view is input:
+        return change
+    # A 0-d mask has added a dimension.
+    return reshaped(change.compute() if isinstance(change, Update) else change, input.shape)
