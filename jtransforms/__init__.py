@@ -12,10 +12,10 @@ from jtransforms.ops.choosing import *
 from jtransforms.ops.comparisons import *
 from jtransforms.ops.conversion import *
 from jtransforms.ops.creation import *
-from jtransforms.ops.gathering import *
-from jtransforms.ops.indexing import *
 from jtransforms.ops.einsum import *
 from jtransforms.ops.extrema import *
+from jtransforms.ops.gathering import *
+from jtransforms.ops.indexing import *
 from jtransforms.ops.joining import *
 from jtransforms.ops.logical import *
 from jtransforms.ops.nn.top_level import *
@@ -27,8 +27,8 @@ from jtransforms.ops.reductions import *
 from jtransforms.ops.reinterpret import *
 from jtransforms.ops.rounding import *
 from jtransforms.ops.scans import *
-from jtransforms.ops.signs import *
 from jtransforms.ops.scattering import *
+from jtransforms.ops.signs import *
 from jtransforms.ops.slicing import *
 from jtransforms.ops.trigonometry import *
 from jtransforms.ops.vector_norms import *
