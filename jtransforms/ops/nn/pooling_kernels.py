@@ -1,0 +1,168 @@
+"""The primitives of pooling. They act on the last dimensions and accept any leading ones."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jtransforms.core import dtypes
+from jtransforms.core.primitive import primitive
+from jtransforms.core.types import Shape
+from jtransforms.core.values import tangent_follows
+from jtransforms.ops.nn.windows import Window
+
+#: The position of padding, which loses every tie.
+_NOWHERE = np.int32(np.iinfo(np.int32).max)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """Convert 16-bit floats to float32, for computing."""
+    return x.astype(dtypes.opmath(dtypes.from_numpy(x.dtype)).dtype)
+
+
+def flattened(x: jax.Array, rank: int) -> jax.Array:
+    """Merge the last `rank` dimensions."""
+    return x.reshape(*x.shape[:-rank], math.prod(x.shape[-rank:]))
+
+
+def _reduce_windows(operands: Any, initial: Any, combine: Any, window: Window, ndim: int) -> Any:
+    ones = [1] * (ndim - len(window))
+    return lax.reduce_window(
+        operands,
+        initial,
+        combine,
+        window_dimensions=ones + [slide.kernel for slide in window],
+        window_strides=ones + [slide.stride for slide in window],
+        padding=[(0, 0)] * len(ones) + [(slide.before, slide.after) for slide in window],
+        window_dilation=ones + [slide.dilation for slide in window],
+    )
+
+
+def _lowest(x: jax.Array) -> Any:
+    return np.array(-np.inf if dtypes.is_inexact(x.dtype) else np.iinfo(x.dtype).min, x.dtype)
+
+
+def _winner(left: Any, right: Any) -> tuple[jax.Array, jax.Array]:
+    """Choose between two (value, position) pairs as PyTorch does: the first maximum, or last NaN."""
+    (a, i), (b, j) = left, right
+    wins = (a > b) | ((a == b) & (i < j)) | ((a != a) & ((b == b) | (i > j)))
+    return lax.select(wins, a, b), lax.select(wins, i, j)
+
+
+def _adaptive_taps(old: int, new: int) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
+    """Return a row of positions for each window, filled up with `old`, and the windows' lengths."""
+    steps = np.arange(new + 1) * old
+    starts, ends = steps[:-1] // max(new, 1), -(-steps[1:] // max(new, 1))
+    taps = starts[:, None] + np.arange((ends - starts).max(initial=1))
+    return np.where(taps < ends[:, None], taps, old), ends - starts
+
+
+def _argmax(x: jax.Array, window: Window, size: Shape) -> jax.Array:
+    rank = len(window or size)
+    plane = x.shape[-rank:]
+    positions = jnp.arange(math.prod(plane), dtype=np.int32).reshape(plane)
+    pair = x, jnp.broadcast_to(positions, x.shape)
+    initial = _lowest(x), _NOWHERE
+    if window:
+        found: jax.Array = _reduce_windows(pair, initial, _winner, window, x.ndim)[1]
+        return found
+    for axis, new in enumerate(size, x.ndim - rank):
+        taps, lengths = _adaptive_taps(x.shape[axis], new)
+        taps = np.minimum(taps, taps[:, :1] + lengths[:, None] - 1)  # a repeat changes no maximum
+        gathered = tuple(jnp.take(each, taps, axis, mode="clip") for each in pair)
+        pair = lax.reduce(gathered, initial, _winner, (axis + 1,))
+    return pair[1]
+
+
+def _pick(x: jax.Array, positions: jax.Array, rank: int) -> jax.Array:
+    flat = flattened(x, rank), flattened(positions, rank)
+    return jnp.take_along_axis(*flat, -1, mode="fill", fill_value=0).reshape(positions.shape)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _max_windows(x: jax.Array, window: Window) -> jax.Array:
+    result: jax.Array = _reduce_windows(x, _lowest(x), lax.max, window, x.ndim)
+    return result
+
+
+@_max_windows.defjvp
+def _max_windows_jvp(window: Window, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x,), (tangent,) = primals, tangents
+    positions = _argmax(lax.stop_gradient(x), window, ())
+    return _max_windows(x, window), _pick(tangent, positions, len(window))
+
+
+@primitive("max_pool")
+def max_pool_p(x: jax.Array, *, window: Window = (), size: Shape = ()) -> jax.Array:
+    """Take maxima over a sliding `window`, or over the adaptive windows that give `size`."""
+    if window:
+        return _max_windows(x, window)
+    return _pick(x, _argmax(lax.stop_gradient(x), (), size), len(size))
+
+
+@primitive("argmax_pool", differentiable=False)
+def argmax_pool_p(x: jax.Array, *, dtype: Any, window: Window = (), size: Shape = ()) -> jax.Array:
+    """Find where `max_pool_p`'s results lie in the flattened spatial dimensions."""
+    return _argmax(lax.stop_gradient(x), window, size).astype(dtype)
+
+
+def _window_sizes(window: Window, shape: Shape, counts_padding: bool) -> Any:
+    """Count the elements of each window. The room that `ceil_mode` adds never counts."""
+    total: Any = 1
+    for slide, size in zip(window, shape[-len(window) :], strict=True):
+        margin = slide.before if counts_padding else 0
+        if margin == slide.before == slide.after:
+            lengths = np.full(1, slide.kernel)
+        else:
+            starts = np.arange(slide.places(size)) * slide.stride - slide.before
+            lengths = np.minimum(starts + slide.kernel, size + margin) - np.maximum(starts, -margin)
+        total = np.multiply.outer(total, lengths)
+    return total
+
+
+@tangent_follows
+@primitive("avg_pool", linear=True)
+def avg_pool_p(x: jax.Array, divisor: Any, *, window: Window, counts_padding: bool) -> jax.Array:
+    wide = widened(x)
+    sums = _reduce_windows(wide, np.zeros((), wide.dtype), lax.add, window, x.ndim)
+    if divisor is None:
+        divisor = _window_sizes(window, x.shape, counts_padding)
+    return lax.div(sums, jnp.broadcast_to(divisor, sums.shape).astype(wide.dtype)).astype(x.dtype)
+
+
+@tangent_follows
+@primitive("adaptive_avg_pool", linear=True)
+def adaptive_avg_pool_p(x: jax.Array, *, size: Shape) -> jax.Array:
+    result = widened(x)
+    for axis, new in enumerate(size, x.ndim - len(size)):
+        taps, lengths = _adaptive_taps(x.shape[axis], new)
+        sums = jnp.take(result, taps, axis, mode="fill", fill_value=0).sum(axis + 1)
+        result = sums / lengths.reshape(new, *[1] * (x.ndim - axis - 1)).astype(sums.dtype)
+    return result.astype(x.dtype)
+
+
+def _spread(x: jax.Array, positions: jax.Array, size: Shape, how: str) -> jax.Array:
+    def row(values: jax.Array, places: jax.Array) -> Any:
+        return getattr(jnp.zeros(math.prod(size), x.dtype).at[places], how)(values)
+
+    rank = len(size)
+    for _ in x.shape[:-rank]:
+        row = jax.vmap(row)
+    rows: jax.Array = row(flattened(x, rank), flattened(positions, rank))
+    return rows.reshape(*x.shape[:-rank], *size)
+
+
+@tangent_follows
+@primitive("max_unpool", linear=True)
+def unpool_p(x: jax.Array, positions: jax.Array, *, size: Shape) -> jax.Array:
+    # Where windows share a maximum, PyTorch gives every copy of it the whole gradient.
+    unpool = jax.custom_jvp(lambda x, positions: _spread(x, positions, size, "set"))
+    unpool.defjvps(lambda tangent, _, x, positions: _spread(tangent, positions, size, "add"), None)
+    result: jax.Array = unpool(x, positions)
+    return result
