@@ -22,6 +22,8 @@ from jtransforms.ops.nn.spatial_names import *
 from jtransforms.ops.nn.top_level import *
 from jtransforms.ops.powers import *
 from jtransforms.ops.products import *
+from jtransforms.ops.random.generator import *
+from jtransforms.ops.random.sampling import *
 from jtransforms.ops.ranges import *
 from jtransforms.ops.rearranging import *
 from jtransforms.ops.reductions import *

@@ -7,7 +7,7 @@ from typing import Any
 
 from jtransforms.core.batching import Pair, vectorize
 from jtransforms.core.primitive import Primitive
-from jtransforms.ops.nn import embedding, normalization
+from jtransforms.ops.nn import ctc, embedding, normalization
 from jtransforms.ops.nn.common import FUSED_PRIMITIVES
 
 from . import families
@@ -35,7 +35,7 @@ def _samples(op: Primitive, x: Pair, *parameters: Pair, **static: Any) -> Any:
 
 
 for _rule, _ops in (
-    (_vectorized, (*FUSED_PRIMITIVES, embedding.gradient_shares_p)),
+    (_vectorized, (*FUSED_PRIMITIVES, embedding.gradient_shares_p, ctc.ctc_labels_p)),
     (_leading, (normalization.layer_norm_p, normalization.rms_norm_p, embedding.one_hot_p)),
     (_samples, (normalization.group_norm_p, normalization.fixed_norm_p)),
 ):

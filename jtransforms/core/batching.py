@@ -77,6 +77,10 @@ class VmapLevel(Level):
         """Return the kind, the batch size and the randomness mode."""
         return (self.kind, self.size, self.randomness)
 
+    def example_indices(self) -> Value:
+        """Return each example's position in the batch, as a 0-d value."""
+        return BatchedTensor(jax.lax.iota("int32", self.size), self, 0)
+
     def unwrap(self, value: Value) -> Pair:
         """Take this level's wrapper off a value, if it is the outermost one."""
         if type(value) is BatchedTensor and value.level is self:

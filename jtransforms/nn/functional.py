@@ -2,8 +2,12 @@
 
 from jtransforms.ops.nn.activations import *
 from jtransforms.ops.nn.adaptive_pooling import *
+from jtransforms.ops.nn.attention import *
 from jtransforms.ops.nn.classification import *
 from jtransforms.ops.nn.convolution import *
+from jtransforms.ops.nn.ctc import *
+from jtransforms.ops.nn.distances import *
+from jtransforms.ops.nn.dropout import *
 from jtransforms.ops.nn.embedding import *
 from jtransforms.ops.nn.grids import *
 from jtransforms.ops.nn.linear import *

@@ -33,10 +33,11 @@ __all__ = [
     "softplus", "softshrink", "softsign", "tanh", "tanhshrink", "threshold", "threshold_",
 ]  # fmt: skip
 
-_SELU_ALPHA = 1.6732632423543772848170429916717
-_SELU_SCALE = 1.0507009873554804934193349852946
+SELU_ALPHA = 1.6732632423543772848170429916717
+SELU_SCALE = 1.0507009873554804934193349852946
 
 _pointwise = operator(namespace=NAMESPACE, tags=POINTWISE)
+_writable = with_inplace_flag(*POINTWISE)
 
 
 def _hardtanh(x: jax.Array, low: Any, high: Any) -> jax.Array:
@@ -99,13 +100,13 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return relu_(input) if inplace else plain_relu(input)
 
 
-@with_inplace_flag
+@_writable
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """Replace the elements that do not exceed `threshold` by `value`."""
     return threshold_p.on(input, threshold, value, dtype=real("threshold", input))
 
 
-@with_inplace_flag
+@_writable
 def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
@@ -117,13 +118,13 @@ def hardtanh(
     return hardtanh_p.on(input, min_val, max_val, dtype=input.dtype)
 
 
-@with_inplace_flag
+@_writable
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """Clamp to `[0, 6]`."""
     return hardtanh_p.on(input, 0, 6, dtype=real("relu6", input))
 
 
-@with_inplace_flag
+@_writable
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """Multiply the elements that are not positive by `negative_slope`."""
     return leaky_relu_p.on(input, negative_slope, dtype=floating("leaky_relu", input))
@@ -144,13 +145,13 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     return leaky_relu_p.on(input, weight.reshape(shape))
 
 
-@with_inplace_flag
+@_writable
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """Keep positive elements, and map the others to `alpha * (exp(x) - 1)`."""
     return elu_p.on(input, alpha, 1.0, 1.0, dtype=floating("elu", input))
 
 
-@with_inplace_flag
+@_writable
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """Keep positive elements, and map the others to `alpha * (exp(x / alpha) - 1)`."""
     if alpha == 0:
@@ -158,10 +159,10 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return elu_p.on(input, alpha, 1.0, 1 / alpha, dtype=floating("celu", input))
 
 
-@with_inplace_flag
+@_writable
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """Apply `elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
-    return elu_p.on(input, _SELU_ALPHA, _SELU_SCALE, 1.0, dtype=floating("selu", input))
+    return elu_p.on(input, SELU_ALPHA, SELU_SCALE, 1.0, dtype=floating("selu", input))
 
 
 threshold_ = in_place_of(threshold)
@@ -180,25 +181,25 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return gelu_p.on(input, dtype=floating("gelu", input), approximate=approximate == "tanh")
 
 
-@with_inplace_flag
+@_writable
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """Return `x * sigmoid(x)`."""
     return silu_p.on(input, dtype=input.dtype if input.is_complex() else floating("silu", input))
 
 
-@with_inplace_flag
+@_writable
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """Return `x * tanh(softplus(x))`."""
     return mish_p.on(input, dtype=floating("mish", input))
 
 
-@with_inplace_flag
+@_writable
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """Return `x / 6 + 1 / 2`, clamped to `[0, 1]`."""
     return hardsigmoid_p.on(input, dtype=floating("hardsigmoid", input))
 
 
-@with_inplace_flag
+@_writable
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """Return `x * hardsigmoid(x)`."""
     return hardswish_p.on(input, dtype=floating("hardswish", input))

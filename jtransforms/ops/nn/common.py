@@ -18,7 +18,6 @@ from jtransforms.core.primitive import Primitive, register
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Shape
 from jtransforms.core.values import cast_array
-from jtransforms.ops.elementwise import POINTWISE
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -72,19 +71,23 @@ def fused(name: str, indices: int = 0) -> Callable[[Callable[..., Any]], Fused]:
     return lambda function: Fused(name, function, indices)
 
 
-def with_inplace_flag(function: F, tags: tuple[str, ...] = POINTWISE) -> F:
+def with_inplace_flag(*tags: str) -> Callable[[F], F]:
     """Declare a functional operator whose last parameter, `inplace`, selects its `op_` form."""
-    position = list(inspect.signature(function).parameters).index("inplace")
-    out_of_place = operator(namespace=NAMESPACE, inplace=True, tags=tags)(function)
-    in_place = in_place_of(out_of_place)
 
-    @functools.wraps(out_of_place)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == position + 1:
-            return (in_place if args[-1] else out_of_place)(*args[:-1], **kwargs)
-        return (in_place if kwargs.pop("inplace", False) else out_of_place)(*args, **kwargs)
+    def declare(function: F) -> F:
+        count = len(inspect.signature(function).parameters)
+        out_of_place = operator(namespace=NAMESPACE, inplace=True, tags=tags)(function)
+        in_place = in_place_of(out_of_place)
 
-    return cast(F, call)
+        @functools.wraps(out_of_place)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if len(args) == count:
+                return (in_place if args[-1] else out_of_place)(*args[:-1], **kwargs)
+            return (in_place if kwargs.pop("inplace", False) else out_of_place)(*args, **kwargs)
+
+        return cast(F, call)
+
+    return declare
 
 
 def floating(name: str, *operands: Any) -> DType:

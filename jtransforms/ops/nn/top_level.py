@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims
+from jtransforms.ops.nn import dropout as drops
 from jtransforms.ops.nn import normalization
 from jtransforms.ops.nn.activations import (
     celu,
@@ -17,12 +18,16 @@ from jtransforms.ops.nn.activations import (
     threshold_,
 )
 from jtransforms.ops.nn.activations import plain_relu as relu
+from jtransforms.ops.nn.distances import cosine_similarity, pairwise_distance, pdist
+from jtransforms.ops.nn.dropout import rrelu, rrelu_
 from jtransforms.ops.nn.embedding import embedding as functional_embedding
 from jtransforms.ops.nn.normalization import rms_norm
 
 __all__ = [
-    "batch_norm", "celu", "celu_", "embedding", "group_norm", "hardshrink", "instance_norm",
-    "layer_norm", "prelu", "relu", "relu_", "rms_norm", "selu", "selu_", "threshold", "threshold_",
+    "alpha_dropout", "batch_norm", "celu", "celu_", "cosine_similarity", "dropout", "dropout_",
+    "embedding", "group_norm", "hardshrink", "instance_norm", "layer_norm", "pairwise_distance",
+    "pdist", "prelu", "relu", "relu_", "rms_norm", "rrelu", "rrelu_", "selu", "selu_", "threshold",
+    "threshold_",
 ]  # fmt: skip
 
 # `cudnn_enable` and `cudnn_enabled` permit a choice of kernel, which XLA makes here.
@@ -94,3 +99,18 @@ def embedding(
     """See `nn.functional.embedding`. Here a negative `padding_idx` means that there is none."""
     padding = padding_idx if padding_idx >= 0 else None
     return functional_embedding(indices, weight, padding, None, 2.0, scale_grad_by_freq, sparse)
+
+
+def dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    """See `nn.functional.dropout`."""
+    return drops.dropout(input, p, train)
+
+
+def dropout_(input: Tensor, p: float, train: bool) -> Tensor:
+    """The in-place form of `dropout`."""
+    return drops.dropout(input, p, train, inplace=True)
+
+
+def alpha_dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    """See `nn.functional.alpha_dropout`."""
+    return drops.alpha_dropout(input, p, train)
