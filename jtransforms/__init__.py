@@ -1,7 +1,9 @@
 """PyTorch's tensors and function transforms, on JAX."""
 
 from jtransforms import _loading
+from jtransforms import cuda as cuda
 from jtransforms import func as func
+from jtransforms import testing as testing
 from jtransforms import nn as nn
 from jtransforms.constants import *
 from jtransforms.core.grad_mode import *
@@ -16,6 +18,7 @@ from jtransforms.ops.einsum import *
 from jtransforms.ops.extrema import *
 from jtransforms.ops.gathering import *
 from jtransforms.ops.indexing import *
+from jtransforms.ops.diagonals import *
 from jtransforms.ops.joining import *
 from jtransforms.ops.logical import *
 from jtransforms.ops.nn.spatial_names import *
@@ -35,6 +38,8 @@ from jtransforms.ops.signs import *
 from jtransforms.ops.slicing import *
 from jtransforms.ops.trigonometry import *
 from jtransforms.ops.vector_norms import *
+from jtransforms.ops.type_info import *
+from jtransforms.ops.view_copies import *
 from jtransforms.ops.views import *
 from jtransforms.ops.writes import *
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from jtransforms.core.batching import Pair
+from jtransforms.core.batching import Pair, vectorize
+from jtransforms.core.primitive import Primitive
 from jtransforms.core.types import Shape
-from jtransforms.ops import joining, ranges, rearranging
+from jtransforms.ops import diagonals, joining, ranges, rearranging
 
 from . import families
 from .helpers import batch_rule, pad_to_rank
 
-families.along_dims(joining.stack_p)
+families.along_dims(
+    joining.stack_p, rearranging.repeat_each_p, rearranging.flip_p, rearranging.roll_p
+)
+families.variadic_bdims(joining.block_diag_p, diagonals.triangle_p)
 # These take only numbers, so no batch ever reaches them.
 families.unary(ranges.arange_p, ranges.eye_p)
 
@@ -17,3 +21,12 @@ families.unary(ranges.arange_p, ranges.eye_p)
 @batch_rule(rearranging.tile_p)
 def _tile(x: Pair, *, repeats: Shape) -> Pair:
     return Pair(rearranging.tile_p(pad_to_rank(x, len(repeats)), repeats=(1, *repeats)), 0)
+
+
+def _vectorized(op: Primitive) -> None:
+    op.batch_rule = lambda *pairs, **static: vectorize(op, pairs, static)
+
+
+# Their operands are scalars or one vector, so there is nothing to keep shared.
+_vectorized(ranges.spaced_p)
+_vectorized(rearranging.repeated_positions_p)

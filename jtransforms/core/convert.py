@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jtransforms.core import dtypes, values
+from jtransforms.core import dtypes, shapes, values
 from jtransforms.core.access import read
 from jtransforms.core.dtypes import DType
 from jtransforms.core.promotion import promote_types
@@ -18,17 +18,41 @@ from jtransforms.core.types import NUMBER_TYPES, Value
 #: For other array types, functions that give a `Tensor`, or `NotImplemented` for anything else.
 CONVERTERS: list[Callable[[Any], Any]] = []
 
-_SEQUENCES = (list, tuple, range)
+#: NumPy's limit. It also ends the descent into a list that contains itself.
+_MAX_RANK = 64
+
+
+def _is_sequence(kind: type) -> bool:
+    return issubclass(kind, Sequence) and not issubclass(kind, (str, bytes))
+
+
+def _check_range(array: np.ndarray[Any, Any], dtype: DType) -> None:
+    """Refuse values that a type of 32 bits or more, which may stand for int64, would wrap around."""
+    if (
+        dtype.category != dtypes.INTEGRAL
+        or dtype.itemsize < 4
+        or np.can_cast(array.dtype, dtype.dtype)
+    ):
+        return
+    finite = array[np.isfinite(array)] if array.dtype.kind == "f" else array
+    if finite.size and array.dtype.kind in "iuf":
+        dtypes.fit_number(int(finite.min()), dtype)
+        dtypes.fit_number(int(finite.max()), dtype)
+
+
+def _own_dtype(numpy_dtype: np.dtype[Any]) -> DType:
+    native = numpy_dtype if numpy_dtype.isnative else numpy_dtype.newbyteorder("=")
+    return dtypes.narrowed(dtypes.from_numpy(native))
 
 
 def from_host(array: np.ndarray[Any, Any], dtype: DType | None = None) -> jax.Array:
     """Copy NumPy data, since JAX would borrow it and read it later."""
-    if dtype is None:
-        dtype = dtypes.narrowed(dtypes.from_numpy(array.dtype.newbyteorder("=")))
-    narrows = array.dtype.kind in "iu" and dtype.category == dtypes.INTEGRAL and dtype.itemsize >= 4
-    if narrows and array.size and array.dtype.itemsize > dtype.itemsize:
-        dtypes.fit_number(int(array.min()), dtype)
-        dtypes.fit_number(int(array.max()), dtype)
+    array = np.asarray(array)
+    if dtype is None or array.dtype.kind not in "biufc":
+        own = _own_dtype(array.dtype)  # refuses strings, objects and dates
+        dtype = dtype or own
+    shapes.check_size("tensor", array.shape, dtype)
+    _check_range(array, dtype)
     if array.dtype.kind == "c" and dtype.category not in (dtypes.COMPLEX, dtypes.BOOLEAN):
         array = array.real
     with np.errstate(all="ignore"), jax.core.eval_context():
@@ -59,7 +83,9 @@ def _leaves(data: Any) -> tuple[tuple[int, ...], list[Any]]:
     """Return the shape of a nested sequence and its entries, in order."""
     shape: list[int] = []
     level = [data]
-    while level and any(isinstance(item, _SEQUENCES) for item in level):
+    while any(map(_is_sequence, set(map(type, level)))):
+        if len(shape) == _MAX_RANK:
+            raise ValueError(f"tensor: the sequences are nested more than {_MAX_RANK} deep")
         lengths = {len(item) if hasattr(item, "__len__") else None for item in level}
         if len(lengths) > 1:
             found = " and ".join(sorted("a number" if n is None else str(n) for n in lengths))
@@ -68,6 +94,7 @@ def _leaves(data: Any) -> tuple[tuple[int, ...], list[Any]]:
                 "For ragged data, use jt.nested.nested_tensor."
             )
         shape.append(len(level[0]))
+        shapes.check_size("tensor", tuple(shape), dtypes.int64)
         level = [entry for item in level for entry in item]
     return tuple(shape), level
 
@@ -77,11 +104,26 @@ def _inferred(entries: list[Any]) -> DType:
     result = dtypes.bool if entries else dtypes.get_default_dtype()
     for entry in samples.values():
         if hasattr(entry, "dtype"):
-            dtype = dtypes.narrowed(dtypes.from_numpy(np.dtype(entry.dtype).newbyteorder("=")))
+            dtype = _own_dtype(np.dtype(entry.dtype))
         else:
             dtype = dtypes.default_for(dtypes.category_of(entry))
         result = promote_types(result, dtype)
     return result
+
+
+def _on_host(entries: list[Any], dtype: DType) -> np.ndarray[Any, Any]:
+    """Stack numbers and NumPy arrays, refusing numbers that `dtype` cannot hold."""
+    host = np.array(entries)
+    if host.dtype.kind == "c" and dtype.category in (dtypes.INTEGRAL, dtypes.FLOATING):
+        raise TypeError(f"tensor: cannot convert complex numbers to {dtype}")
+    if dtype.category == dtypes.INTEGRAL and host.size and host.ndim == 1:
+        for bound in (host.min(), host.max()):
+            dtypes.fit_number(bound.item() if isinstance(bound, np.generic) else bound, dtype)
+        if host.dtype.kind in "fO":  # a detour through floats would round large integers
+            host = np.array([int(entry) for entry in entries], object).astype(
+                np.int64 if dtype.is_signed or dtype.itemsize < 8 else np.uint64
+            )
+    return host.astype(complex if dtype.is_complex else float) if host.dtype == object else host
 
 
 def to_value(data: Any, dtype: DType | None = None) -> Value:
@@ -90,7 +132,7 @@ def to_value(data: Any, dtype: DType | None = None) -> Value:
         return from_host(np.asarray(data), dtype)
     if (tensor := as_array_like(data)) is not NotImplemented:
         return read(tensor) if dtype is None else values.cast(read(tensor), dtype)
-    if not isinstance(data, (*_SEQUENCES, *NUMBER_TYPES)):
+    if not isinstance(data, NUMBER_TYPES) and not _is_sequence(type(data)):
         if hasattr(data, "__array__"):
             return from_host(np.asarray(data), dtype)
         raise TypeError(f"cannot make a tensor from {type(data).__name__}")
@@ -98,22 +140,21 @@ def to_value(data: Any, dtype: DType | None = None) -> Value:
     on_host = (*NUMBER_TYPES, np.ndarray, np.generic)
     if all(issubclass(kind, on_host) for kind in set(map(type, entries))):
         dtype = dtype or _inferred(entries)
-        host = np.array(entries)
-        if dtype.category == dtypes.INTEGRAL and host.size and not hasattr(entries[0], "dtype"):
-            dtypes.fit_number(min(entries), dtype)
-            dtypes.fit_number(max(entries), dtype)
-        if host.dtype == object:
-            host = host.astype(float)
+        host = _on_host(entries, dtype)
         return from_host(host.reshape(shape + host.shape[1:]), dtype)
+    # PyTorch reads a tensor with one element as a number, whatever its rank.
+    are_scalars = all(
+        isinstance(e, (*NUMBER_TYPES, np.generic)) or (isinstance(e, Tensor) and e.numel() == 1)
+        for e in entries
+    )
     entries = [e if isinstance(e, NUMBER_TYPES) else wrap(to_value(e)) for e in entries]
     dtype = dtype or _inferred(entries)
     parts = [to_value(entry, dtype) for entry in entries]
-    if len({part.shape for part in parts}) > 1:
-        if any(part.shape not in ((), (1,)) for part in parts):
-            raise ValueError(f"tensor: the entries differ in shape: {[p.shape for p in parts]}")
-        parts = [values.reshape(part, ()) for part in parts]
-    rows = [values.reshape(part, (1, *part.shape)) for part in parts]
-    return values.reshape(values.concatenate_p(*rows, dim=0), shape + parts[0].shape)
+    inner = () if are_scalars else parts[0].shape
+    if not are_scalars and any(part.shape != inner for part in parts):
+        raise ValueError(f"tensor: the entries differ in shape: {[p.shape for p in parts]}")
+    rows = [values.reshape(part, (1, *inner)) for part in parts]
+    return values.reshape(values.concatenate_p(*rows, dim=0), shape + inner)
 
 
 def to_tensor(data: Any) -> Tensor:

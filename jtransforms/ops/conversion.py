@@ -16,6 +16,7 @@ from jtransforms.core.operator import attach, attribute, operator
 from jtransforms.core.primitive import Wrapper
 from jtransforms.core.pytree import refuse_live
 from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.ops.writes import suggested_format
 
 __all__ = ["is_complex", "is_floating_point", "is_nonzero", "is_tensor", "numel"]
 
@@ -47,13 +48,12 @@ def to(
         elif target is not None:
             dtype = dtypes.canonical(target)
     layout = input._layout
-    strides = devices.strides_for(layout, memory_format)
-    keeps_format = strides in (layout.strides, devices.strides_for(layout, None))
+    keeps_format = memory_format in (None, MemoryFormat.preserve_format, suggested_format(layout))
     stays = device is None or devices.device(devices.device(device).jax()) == input.device
     if dtype in (None, layout.dtype) and stays and keeps_format and not copy:
         return input
     value = values.cast(history.copy_of(access.read(input)), dtype or layout.dtype)
-    return wrap(devices.moved_to(value, device), strides)
+    return wrap(devices.moved_to(value, device), devices.strides_for(layout, memory_format))
 
 
 def _conversion(name: str, dtype: DType) -> None:

@@ -5,25 +5,33 @@ from __future__ import annotations
 from typing import Any, Unpack
 
 import jax
+import numpy as np
 
-from jtransforms.core import convert, dtypes, history, shapes, values
-from jtransforms.core.access import read
+from jtransforms.core import access, convert, dtypes, history, shapes, values
 from jtransforms.core.apply import result_type
 from jtransforms.core.devices import FactoryOptions, MemoryFormat, placed, strides_for
 from jtransforms.core.dtypes import DType
-from jtransforms.core.layout import dense_strides
+from jtransforms.core.layout import dense_strides, extent, memory_order, preserved_strides
 from jtransforms.core.operator import Operand, operator
+from jtransforms.core.primitive import is_concrete
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims, Shape
+from jtransforms.ops.conversion import to
+from jtransforms.ops.views import as_strided
 
 __all__ = [
     "as_tensor",
+    "asarray",
     "empty",
     "empty_like",
+    "empty_permuted",
+    "empty_strided",
+    "from_numpy",
     "full",
     "full_like",
     "ones",
     "ones_like",
+    "scalar_tensor",
     "tensor",
     "zeros",
     "zeros_like",
@@ -32,19 +40,58 @@ __all__ = [
 FACTORY = ("factory",)
 
 
+def _strides_like(data: Any) -> Shape | None:
+    """Return the strides of a copy that keeps the order of an array's dimensions."""
+    if isinstance(data, Tensor):
+        return preserved_strides(data._layout)
+    if not isinstance(data, np.ndarray) or data.flags.c_contiguous or min(data.strides) <= 0:
+        return None
+    return dense_strides(data.shape, memory_order(data.strides))
+
+
 @operator(method=False, tags=FACTORY)
 def tensor(data: Any, *, dtype: DType | None = None, **options: Unpack[FactoryOptions]) -> Tensor:
     """Copy numbers, arrays or nested sequences of them into a tensor without derivative history."""
-    return wrap(placed(history.detach(convert.to_value(data, dtype)), options))
+    return wrap(placed(history.detach(convert.to_value(data, dtype)), options), _strides_like(data))
 
 
 @operator(method=False, tags=FACTORY)
 def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:
-    """Convert to a tensor, keeping derivative history. A tensor or `jax.Array` is not copied."""
-    value = placed(convert.to_value(data, dtype), {"device": device})
-    if isinstance(data, Tensor) and dtype in (None, data.dtype) and device is None:
-        return data
-    return wrap(value)
+    """Convert to a tensor, keeping derivative history. NumPy data is copied, a `jax.Array` is not."""
+    if isinstance(data, Tensor):
+        return to(data, dtype=dtype, device=device)
+    return wrap(placed(convert.to_value(data, dtype), {"device": device}), _strides_like(data))
+
+
+@operator(method=False, tags=FACTORY)
+def asarray(
+    obj: Any,
+    *,
+    dtype: DType | None = None,
+    device: Any = None,
+    copy: bool | None = None,
+    requires_grad: bool | None = None,
+) -> Tensor:
+    """Like `as_tensor`, but `copy=True` always copies, and `copy=False` raises if it would have to."""
+    placed(None, {"requires_grad": bool(requires_grad)})
+    result = as_tensor(obj, dtype, device)
+    is_shared = result is obj or (isinstance(obj, jax.Array) and access.read(result) is obj)
+    if copy is False and not is_shared:
+        raise ValueError(
+            f"asarray: cannot convert this {type(obj).__name__} without a copy. Only a tensor or a "
+            "jax.Array that keeps its dtype and device is shared; leave copy=False out."
+        )
+    return to(result, copy=True) if copy and result is obj else result
+
+
+@operator(method=False, tags=FACTORY)
+def from_numpy(ndarray: Any) -> Tensor:
+    """Copy a NumPy array. Unlike in PyTorch, a later write to either does not reach the other."""
+    if not isinstance(ndarray, np.ndarray):
+        raise TypeError(
+            f"from_numpy: expected np.ndarray, got {type(ndarray).__name__}. Use jt.tensor."
+        )
+    return tensor(ndarray)
 
 
 def _filled(
@@ -56,8 +103,16 @@ def _filled(
     strides: Shape | None = None,
 ) -> Tensor:
     shapes.check_size(name, shape, dtype)
-    value = read(fill) if isinstance(fill, Tensor) else dtypes.fit_number(fill, dtype)
-    return wrap(placed(values.conform(value, shape, dtype), options), strides)
+    if not isinstance(fill, Tensor):
+        value = placed(values.full(shape, dtypes.fit_number(fill, dtype), dtype), options)
+        return wrap(value, strides, owned=is_concrete(value))
+    if fill.ndim:
+        raise TypeError(
+            f"{name}: the value must be a number or a 0-d tensor, got shape {tuple(fill.shape)}. "
+            "To repeat a tensor, use .expand(size).clone()."
+        )
+    value = values.conform(history.copy_of(access.read(fill)), shape, dtype)
+    return wrap(placed(value, options), strides)
 
 
 @operator(method=False, tags=FACTORY)
@@ -109,6 +164,8 @@ def full_like(
 ) -> Tensor:
     """Make a tensor like `input` that holds `fill_value` everywhere."""
     strides = strides_for(input._layout, memory_format)
+    if options.get("device") is None and (device := _device_like(input)) is not None:
+        options["device"] = device
     return _filled(
         "full_like", input._layout.shape, fill_value, dtype or input.dtype, options, strides
     )
@@ -148,6 +205,44 @@ def empty_like(input: Tensor, **options: Any) -> Tensor:
     return full_like(input, 0, **options)
 
 
+@operator(method=False, tags=FACTORY)
+def empty_strided(size: Dims, stride: Dims, **options: Any) -> Tensor:
+    """Make a tensor with the given strides to fill in later. It starts as zeros."""
+    shape, strides = shapes.as_ints(size), shapes.as_ints(stride)
+    if len(shape) != len(strides) or min((*shape, *strides), default=0) < 0:
+        raise RuntimeError(
+            f"empty_strided: size {shape} needs as many strides, and none can be negative; got "
+            f"strides {strides}"
+        )
+    result = as_strided(zeros(extent(shape, strides), **options), shape, strides)
+    result._base = None
+    return result
+
+
+@operator(method=False, tags=FACTORY)
+def empty_permuted(
+    size: Dims,
+    physical_layout: Dims,
+    *,
+    dtype: DType | None = None,
+    **options: Unpack[FactoryOptions],
+) -> Tensor:
+    """Like `empty`, with the dimensions in memory in the given order, outermost first."""
+    shape, order = shapes.as_ints(size), shapes.as_ints(physical_layout)
+    if sorted(order) != list(range(len(shape))):
+        raise RuntimeError(f"empty_permuted: {order} does not name each dimension of {shape} once")
+    dtype = dtype or dtypes.get_default_dtype()
+    return _filled("empty_permuted", shape, 0, dtype, options, dense_strides(shape, order))
+
+
+@operator(method=False, tags=FACTORY)
+def scalar_tensor(
+    s: Operand, *, dtype: DType | None = None, **options: Unpack[FactoryOptions]
+) -> Tensor:
+    """Make a 0-d tensor, of the default floating-point type unless `dtype` is given."""
+    return _filled("scalar_tensor", (), s, dtype or dtypes.get_default_dtype(), options)
+
+
 def _inherited(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
     """Return a factory's options, with the dtype and device of `input` as the defaults."""
     given = {name: option for name, option in options.items() if option is not None}
@@ -155,6 +250,7 @@ def _inherited(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _device_like(input: Tensor) -> Any:
+    """Return the tensor's device, or `None` where JAX has no other."""
     return None if jax.default_backend() == "cpu" and jax.device_count() == 1 else input.device
 
 
@@ -186,3 +282,9 @@ def new_empty(input: Tensor, *sizes: Dims, **options: Any) -> Tensor:
 def new_tensor(input: Tensor, data: Any, **options: Any) -> Tensor:
     """Call `tensor` with this tensor's dtype and device as the defaults."""
     return tensor(data, **_inherited(input, options))
+
+
+@operator()
+def new_empty_strided(input: Tensor, size: Dims, stride: Dims, **options: Any) -> Tensor:
+    """Call `empty_strided` with this tensor's dtype and device as the defaults."""
+    return empty_strided(size, stride, **_inherited(input, options))

@@ -9,16 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtransforms.core import convert, dtypes, shapes
+from jtransforms.core import checks, convert, dtypes, history, shapes
+from jtransforms.core.access import value_of
+from jtransforms.core.apply import result_type
 from jtransforms.core.devices import FactoryOptions, placed
 from jtransforms.core.dtypes import DType
-from jtransforms.core.operator import operator
+from jtransforms.core.operator import Operand, operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Shape
+from jtransforms.core.types import Shape, Value
+from jtransforms.core.values import cast_array
 from jtransforms.ops.creation import FACTORY
 
-__all__ = ["arange", "eye"]
+__all__ = ["arange", "eye", "linspace", "logspace", "tril_indices", "triu_indices"]
 
 
 @primitive("arange", differentiable=False)
@@ -29,6 +32,24 @@ def arange_p(start: jax.Array, step: jax.Array, *, count: int, dtype: np.dtype[A
 @primitive("eye", differentiable=False)
 def eye_p(*, shape: Shape, dtype: np.dtype[Any]) -> jax.Array:
     return jnp.eye(shape[0], shape[1], dtype=dtype)
+
+
+def _spaced(xp: Any, start: Any, end: Any, base: float | None, steps: int) -> Any:
+    """Count from the nearer end, with NumPy or `jax.numpy`, so that both ends come out exact."""
+    position = xp.arange(steps, dtype=start.real.dtype)
+    step = (end - start) / max(steps - 1, 1)
+    is_early = position < max(steps // 2, 1)
+    points = xp.where(is_early, start + step * position, end - step * (steps - 1 - position))
+    points = xp.where(position == 0, start, points)
+    return points if base is None else base**points
+
+
+@primitive("spaced")
+def spaced_p(start: Any, end: Any, base: Any, *, steps: int, dtype: np.dtype[Any]) -> jax.Array:
+    wide = dtypes.opmath(dtypes.from_numpy(dtype)).dtype
+    return cast_array(
+        _spaced(jnp, cast_array(start, wide), cast_array(end, wide), base, steps), dtype
+    )
 
 
 def _count(start: float, end: float, step: float) -> int:
@@ -95,3 +116,99 @@ def eye(
     dtype = dtype or dtypes.get_default_dtype()
     shapes.check_size("eye", shape, dtype)
     return wrap(placed(eye_p(shape=shape, dtype=dtype.dtype), options))
+
+
+def _sampled(
+    name: str, start: Operand, end: Operand, steps: int, base: float | None, dtype: DType | None
+) -> Value:
+    if any(isinstance(bound, Tensor) and bound.ndim for bound in (start, end)):
+        raise RuntimeError(f"{name} only supports 0-d tensors as start and end. Use vmap for more.")
+    given = result_type(start, end)
+    if dtype is None:
+        dtype = dtypes.default_for(max(given.category, dtypes.FLOATING))
+    if dtype is dtypes.bool or (given.is_complex and not dtype.is_complex):
+        raise RuntimeError(f"{name}: cannot make {dtype} values from bounds of type {given}")
+    steps = shapes.as_size(steps)
+    shapes.check_size(name, (steps,), dtype)
+    bounds = [value_of(start), value_of(end)]
+    is_whole = dtype.category == dtypes.INTEGRAL
+    if not is_whole and not all(checks.is_known(b) and not history.is_tracked(b) for b in bounds):
+        bounds = [b if hasattr(b, "shape") else dtypes.fit_number(b, dtype) for b in bounds]
+        return spaced_p(*bounds, base, steps=steps, dtype=dtype.dtype)
+    # On the host, in double precision: a rounding error must not change an integer result.
+    way_out = "Ask for a floating-point dtype, and convert the result."
+    ends = np.array(
+        [checks.to_host(bound, f"An integer {name}", way_out).item() for bound in bounds],
+        complex if dtype.is_complex else float,
+    )
+    if is_whole and (base is None or steps > 1):
+        ends = np.trunc(ends)
+    with np.errstate(all="ignore"):
+        return convert.from_host(_spaced(np, ends[0], ends[1], base, steps), dtype)
+
+
+@operator(method=False, tags=FACTORY)
+def linspace(
+    start: Operand,
+    end: Operand,
+    steps: int,
+    *,
+    dtype: DType | None = None,
+    **options: Unpack[FactoryOptions],
+) -> Tensor:
+    """Make `steps` evenly spaced numbers from `start` to `end`, inclusive."""
+    return wrap(placed(_sampled("linspace", start, end, steps, None, dtype), options))
+
+
+@operator(method=False, tags=FACTORY)
+def logspace(
+    start: Operand,
+    end: Operand,
+    steps: int,
+    base: float = 10.0,
+    *,
+    dtype: DType | None = None,
+    **options: Unpack[FactoryOptions],
+) -> Tensor:
+    """Make `base ** linspace(start, end, steps)`."""
+    return wrap(placed(_sampled("logspace", start, end, steps, float(base), dtype), options))
+
+
+def _triangle(name: str, row: int, col: int, offset: int, dtype: DType | None) -> Value:
+    """List the positions that a triangle covers, without making the whole matrix."""
+    row, col, offset = shapes.as_ints((row, col, offset))
+    shapes.check_size(name, (row, col))
+    shapes.check_size(name, (row,), dtypes.int64)
+    rows = np.arange(row)
+    edges = np.clip(rows + offset + (name == "tril_indices"), 0, col)
+    firsts, counts = (0, edges) if name == "tril_indices" else (edges, col - edges)
+    total = int(counts.sum())
+    shapes.check_size(name, (2, total), dtypes.int64)
+    columns = np.arange(total) - np.repeat(np.cumsum(counts) - counts - firsts, counts)
+    return convert.from_host(np.stack([np.repeat(rows, counts), columns]), dtype)
+
+
+@operator(method=False, tags=FACTORY)
+def tril_indices(
+    row: int,
+    col: int,
+    offset: int = 0,
+    *,
+    dtype: DType | None = None,
+    **options: Unpack[FactoryOptions],
+) -> Tensor:
+    """List the rows and the columns of the entries on and below a diagonal, as two rows."""
+    return wrap(placed(_triangle("tril_indices", row, col, offset, dtype), options))
+
+
+@operator(method=False, tags=FACTORY)
+def triu_indices(
+    row: int,
+    col: int,
+    offset: int = 0,
+    *,
+    dtype: DType | None = None,
+    **options: Unpack[FactoryOptions],
+) -> Tensor:
+    """List the rows and the columns of the entries on and above a diagonal, as two rows."""
+    return wrap(placed(_triangle("triu_indices", row, col, offset, dtype), options))

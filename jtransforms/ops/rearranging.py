@@ -2,24 +2,58 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import shapes
-from jtransforms.core.apply import apply
+from jtransforms.core import checks, dtypes, shapes, values
+from jtransforms.core.access import read
+from jtransforms.core.apply import apply, copied, evaluate
+from jtransforms.core.layout import dense_strides, preserved_strides
 from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
-from jtransforms.core.tensor import Tensor
+from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims, Shape
 from jtransforms.core.values import tangent_follows
+from jtransforms.ops.views import flatten, transpose
+from jtransforms.ops.writes import suggested_format
 
-__all__ = ["tile"]
+__all__ = ["flip", "fliplr", "flipud", "repeat_interleave", "roll", "rot90", "tile"]
 
 
 @tangent_follows
 @primitive("tile", linear=True)
 def tile_p(x: jax.Array, *, repeats: Shape) -> jax.Array:
     return jnp.tile(x, repeats)
+
+
+@tangent_follows
+@primitive("repeat_each", linear=True)
+def repeat_each_p(x: jax.Array, *, count: int, dim: int) -> jax.Array:
+    return jnp.repeat(x, count, dim)
+
+
+@primitive("repeated_positions", differentiable=False)
+def repeated_positions_p(counts: jax.Array, *, total: int) -> jax.Array:
+    ends = jnp.cumsum(counts, dtype=dtypes.index_dtype().dtype)
+    steps = jnp.zeros(total, ends.dtype).at[ends[:-1]].add(1, mode="drop")
+    return jnp.cumsum(steps).astype(counts.dtype)
+
+
+@tangent_follows
+@primitive("flip", linear=True)
+def flip_p(x: jax.Array, *, dims: Shape) -> jax.Array:
+    return jax.lax.rev(x, dims)
+
+
+@tangent_follows
+@primitive("roll", linear=True)
+def roll_p(x: jax.Array, *shifts: Any, dims: Shape) -> jax.Array:
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        x = jax.lax.dynamic_slice_in_dim(jnp.concatenate([x, x], dim), size - shift, size, dim)
+    return x
 
 
 @operator()
@@ -44,3 +78,127 @@ def tile(input: Tensor, *sizes: Dims, dims: Dims | None = None) -> Tensor:
     """Like `repeat`, but leading dimensions without a count stay as they are."""
     counts = shapes.as_ints(sizes if dims is None else dims)
     return repeat(input, (1,) * (input.ndim - len(counts)) + counts)
+
+
+def _repeated_positions(repeats: Tensor, output_size: int | None) -> Tensor:
+    """Return each position in the vector `repeats`, as often as it says."""
+    name = "repeat_interleave"
+    if repeats.ndim != 1 or repeats.dtype not in (dtypes.int32, dtypes.int64):
+        raise RuntimeError(
+            f"{name}: repeats must be a vector of int32 or int64, got {repeats.dtype} with shape "
+            f"{tuple(repeats.shape)}"
+        )
+    counts = read(repeats)
+    checks.check(counts, lambda n: n < 0, RuntimeError, f"{name}: repeats can not be negative")
+    mismatch = f"{name}: the repeats add up to {{}}, but output_size is {output_size}"
+    if output_size is None or checks.is_known(counts):
+        way_out = "Pass output_size, or a Python integer as repeats."
+        total = int(checks.to_host(counts, f"The shape of {name}", way_out).sum())
+        if output_size not in (None, total):
+            raise RuntimeError(mismatch.format(total))
+    else:
+        total = output_size
+        checks.check(values.sum_p(counts, dims=(0,)), lambda n: n != total, RuntimeError, mismatch)
+    shapes.check_size(name, (total,), repeats.dtype)
+    return apply(repeated_positions_p, repeats, total=total)
+
+
+@operator()
+def repeat_interleave(
+    input: Tensor,
+    repeats: int | Tensor | None = None,
+    dim: int | None = None,
+    *,
+    output_size: int | None = None,
+) -> Tensor:
+    """Repeat each entry of a dimension, or of the flattened tensor, in its place.
+
+    A traced or batched tensor of `repeats` needs `output_size`, their sum. Given only counts,
+    this repeats their positions.
+    """
+    if repeats is None:
+        return _repeated_positions(input, output_size)
+    if dim is None:
+        input, dim = flatten(input), 0
+    shape = list(input.shape)
+    size, dim = input.size(dim), shapes.wrap_dim(dim, input.ndim)
+    if isinstance(repeats, Tensor):
+        if repeats.shape not in ((), (1,), (size,)):
+            raise RuntimeError(
+                f"repeat_interleave: repeats needs one count, or one for each of the {size} "
+                f"entries of dimension {dim}; got shape {tuple(repeats.shape)}"
+            )
+        return input.index_select(dim, _repeated_positions(repeats.expand(size), output_size))
+    count = shapes.as_size(repeats)
+    shape[dim] *= count
+    if count < 0 or output_size not in (None, shape[dim]):
+        raise RuntimeError(
+            f"repeat_interleave: cannot repeat {size} entries {count} times"
+            + ("" if output_size is None else f" into an output_size of {output_size}")
+        )
+    shapes.check_size("repeat_interleave", tuple(shape), input.dtype)
+    return apply(repeat_each_p, input, count=count, dim=dim)
+
+
+@operator()
+def flip(input: Tensor, *which: Dims, dims: Dims | None = None) -> Tensor:
+    """Return a copy with the given dimensions reversed."""
+    if dims is None and not which:
+        raise TypeError("flip() needs the dimensions to reverse")
+    chosen = shapes.wrap_dims(shapes.as_ints(which if dims is None else dims), input.ndim)
+    strides = preserved_strides(input._layout)
+    if not chosen or not input.ndim:
+        return copied(input, strides)
+    result, is_new = evaluate(flip_p, [input], {"dims": tuple(sorted(chosen))})
+    return wrap(result, strides, owned=is_new)
+
+
+def _check_rank(name: str, input: Tensor, rank: int) -> None:
+    if input.ndim < rank:
+        raise RuntimeError(f"{name}: the input must be >= {rank}-d, got shape {tuple(input.shape)}")
+
+
+@operator()
+def fliplr(input: Tensor) -> Tensor:
+    """Return a copy with the second dimension reversed."""
+    _check_rank("fliplr", input, 2)
+    return flip(input, 1)
+
+
+@operator()
+def flipud(input: Tensor) -> Tensor:
+    """Return a copy with the first dimension reversed."""
+    _check_rank("flipud", input, 1)
+    return flip(input, 0)
+
+
+@operator()
+def rot90(input: Tensor, k: int = 1, dims: Dims = (0, 1)) -> Tensor:
+    """Rotate by `k` quarter turns, from the first of `dims` towards the second."""
+    _check_rank("rot90", input, 2)
+    given, rank = shapes.as_ints(dims), input.ndim
+    if len(given) != 2 or not all(-rank <= dim < rank for dim in given):
+        raise RuntimeError(f"rot90: {given} are not two dimensions of shape {tuple(input.shape)}")
+    first, second = shapes.wrap_dims(given, rank)
+    turns = shapes.as_size(k) % 4
+    if turns % 2 == 0:
+        return flip(input, first, second) if turns else copied(input)
+    turned = transpose(flip(input, second if turns == 1 else first), first, second)
+    return copied(turned, turned._layout.strides)
+
+
+@operator()
+def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
+    """Shift entries along dimensions, wrapping around. Without `dims`, shift the flattened tensor."""
+    amounts, given = shapes.as_ints(shifts), () if dims is None else shapes.as_ints(dims)
+    if not given and len(amounts) == 1:
+        return roll(flatten(input), amounts, 0).view(input.shape)
+    if not amounts or len(amounts) != len(given):
+        raise RuntimeError(f"roll: shifts {amounts} and dimensions {given} must align")
+    if 0 in input.shape:
+        return copied(input, preserved_strides(input._layout))
+    wrapped = [amount % input.size(dim) for amount, dim in zip(amounts, given, strict=True)]
+    static = {"dims": tuple(shapes.wrap_dim(dim, input.ndim) for dim in given)}
+    result, is_new = evaluate(roll_p, [input, *wrapped], static)
+    order = suggested_format(input._layout).order(input.ndim)
+    return wrap(result, dense_strides(result.shape, order), owned=is_new)

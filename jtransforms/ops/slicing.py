@@ -101,6 +101,17 @@ def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
     return _piece(input, dim, wrap_index_p(first, size=size), length)
 
 
+def slice_along(
+    input: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    """View the entries `start:end:step` of a dimension."""
+    dim, size = _dim_of("slice", input, dim)
+    if step < 1:
+        raise RuntimeError(f"slice step must be positive, got {step}. To reverse, use flip.")
+    taken = range(size)[start:end:step]
+    return view_of(input, views.window(taken.start, cuts=(Cut(dim, len(taken), step),)))
+
+
 @operator(tags=VIEW)
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """View each entry of a dimension."""
@@ -141,9 +152,24 @@ def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) ->
     return _pieces(input, dim, [0, *itertools.accumulate(sizes)])
 
 
+def _one_of(name: str, *spellings: Dims | None) -> Dims:
+    """Return the argument that says where to split, which PyTorch knows by several names."""
+    given = [argument for argument in spellings if argument is not None]
+    if len(given) != 1:
+        raise TypeError(f"{name}() needs exactly one argument that says where to split")
+    return given[0]
+
+
 @operator(tags=VIEW)
-def split(input: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Tensor, ...]:
+def split(
+    input: Tensor,
+    split_size_or_sections: Dims | None = None,
+    dim: int = 0,
+    *,
+    split_size: Dims | None = None,
+) -> tuple[Tensor, ...]:
     """View consecutive pieces of one size, of which the last may be smaller, or of listed sizes."""
+    split_size_or_sections = _one_of("split", split_size_or_sections, split_size)
     if isinstance(split_size_or_sections, Sequence):
         return split_with_sizes(input, split_size_or_sections, dim)
     dim, size = _split_dim("split", input, dim)
@@ -164,8 +190,16 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 @operator(tags=VIEW)
-def tensor_split(input: Tensor, indices_or_sections: Dims, dim: int = 0) -> tuple[Tensor, ...]:
+def tensor_split(
+    input: Tensor,
+    indices_or_sections: Dims | None = None,
+    dim: int = 0,
+    *,
+    sections: int | None = None,
+    indices: Dims | None = None,
+) -> tuple[Tensor, ...]:
     """View a number of nearly equal pieces, or the pieces between listed positions."""
+    indices_or_sections = _one_of("tensor_split", indices_or_sections, sections, indices)
     dim, size = _split_dim("tensor_split", input, dim)
     if isinstance(indices_or_sections, Sequence):
         inner = [slice(at).indices(size)[1] for at in indices_or_sections]

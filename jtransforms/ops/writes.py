@@ -7,8 +7,10 @@ from jtransforms.core.apply import copied
 from jtransforms.core.devices import MemoryFormat, memory_format, strides_for
 from jtransforms.core.layout import Layout, is_packed
 from jtransforms.core.operator import Operand, operator
+from jtransforms.core.state import is_tracing, state
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims
+from jtransforms.ops.views import as_strided
 
 __all__ = ["clone", "fill", "fill_", "resize_as_", "zero_"]
 
@@ -107,9 +109,11 @@ def zero_(input: Tensor) -> Tensor:
 
 
 @operator(tags=("view", "inplace"))
-def resize_(input: Tensor, *sizes: Dims, memory_format: MemoryFormat = _CONTIGUOUS) -> Tensor:
+def resize_(
+    input: Tensor, *sizes: Dims, size: Dims | None = None, memory_format: MemoryFormat = _CONTIGUOUS
+) -> Tensor:
     """Give the tensor a new shape over the same storage, which grows with zeros if it must."""
-    shape = shapes.as_ints(sizes)
+    shape = shapes.as_ints(sizes if size is None else size)
     order = list(memory_format.order(len(shape)))
     if order == sorted(order):
         return viewing.resize("resize_", input, shape)
@@ -123,4 +127,42 @@ def resize_as_(
     input: Tensor, other: Tensor, *, memory_format: MemoryFormat = _CONTIGUOUS
 ) -> Tensor:
     """Resize the tensor to the shape of `other`. See `resize_`."""
+    if memory_format is MemoryFormat.preserve_format:
+        memory_format = suggested_format(other._layout)
     return resize_(input, other.shape, memory_format=memory_format)
+
+
+@operator(tags=("view", "inplace"))
+def set_(
+    input: Tensor,
+    source: Tensor | None = None,
+    storage_offset: int | None = None,
+    size: Dims | None = None,
+    stride: Dims | None = None,
+) -> Tensor:
+    """Make this handle view `source`, or a part of its storage, or without one a new empty storage."""
+    if state.levels or is_tracing():
+        raise RuntimeError("set_ is not allowed inside a transform. Use copy_, or bind a new name.")
+    if (size is None) != (storage_offset is None) or (size is None and stride is not None):
+        raise TypeError("set_: give storage_offset and size together, with or without stride")
+    if source is None:
+        source = wrap(values.full((0,), False, input.dtype))
+    if source.dtype is not input.dtype:
+        raise RuntimeError(f"set_: cannot set a tensor of {input.dtype} to one of {source.dtype}")
+    if size is not None and storage_offset is not None:
+        if not source._layout.is_contiguous:
+            raise RuntimeError("set_: with a size, the source must be contiguous")
+        strides = shapes.as_ints(stride) if stride else None
+        start = source.storage_offset() + storage_offset
+        source = as_strided(source, shapes.as_ints(size), strides, start)
+    viewing.rebind("set_", input, source)
+    input._base = None
+    return input
+
+
+@operator()
+def is_set_to(input: Tensor, tensor: Tensor) -> bool:
+    """Return whether two tensors show the same elements of one storage in the same places."""
+    access.settle(input)
+    access.settle(tensor)
+    return is_same_view(input, tensor)
