@@ -3,8 +3,8 @@
 from jtransforms import _loading
 from jtransforms import cuda as cuda
 from jtransforms import func as func
-from jtransforms import testing as testing
 from jtransforms import nn as nn
+from jtransforms import testing as testing
 from jtransforms.constants import *
 from jtransforms.core.grad_mode import *
 from jtransforms.func import *
@@ -14,11 +14,11 @@ from jtransforms.ops.choosing import *
 from jtransforms.ops.comparisons import *
 from jtransforms.ops.conversion import *
 from jtransforms.ops.creation import *
+from jtransforms.ops.diagonals import *
 from jtransforms.ops.einsum import *
 from jtransforms.ops.extrema import *
 from jtransforms.ops.gathering import *
 from jtransforms.ops.indexing import *
-from jtransforms.ops.diagonals import *
 from jtransforms.ops.joining import *
 from jtransforms.ops.logical import *
 from jtransforms.ops.nn.spatial_names import *
@@ -37,8 +37,8 @@ from jtransforms.ops.scattering import *
 from jtransforms.ops.signs import *
 from jtransforms.ops.slicing import *
 from jtransforms.ops.trigonometry import *
-from jtransforms.ops.vector_norms import *
 from jtransforms.ops.type_info import *
+from jtransforms.ops.vector_norms import *
 from jtransforms.ops.view_copies import *
 from jtransforms.ops.views import *
 from jtransforms.ops.writes import *
