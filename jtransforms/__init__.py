@@ -2,6 +2,7 @@
 
 from jtransforms import _loading
 from jtransforms import cuda as cuda
+from jtransforms import fft as fft
 from jtransforms import func as func
 from jtransforms import nn as nn
 from jtransforms import testing as testing
@@ -33,6 +34,11 @@ from jtransforms.ops.reductions import *
 from jtransforms.ops.reinterpret import *
 from jtransforms.ops.rounding import *
 from jtransforms.ops.scans import *
+from jtransforms.ops.calculus import *
+from jtransforms.ops.searching import *
+from jtransforms.ops.sorting import *
+from jtransforms.ops.spectrograms import *
+from jtransforms.ops.statistics import *
 from jtransforms.ops.scattering import *
 from jtransforms.ops.signs import *
 from jtransforms.ops.slicing import *

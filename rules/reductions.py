@@ -1,12 +1,13 @@
-"""The batch rule of reductions, scans and sorts. The batch dimension stays where it is."""
+"""Batch rules of reductions, scans, sorts, searches, histograms and Fourier transforms."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from jtransforms.core.batching import Pair, batched_at
+from jtransforms.core.batching import Pair, batched_at, vectorize
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.types import Shape
+from jtransforms.ops import calculus, searching, sorting, spectrograms, statistics
 from jtransforms.ops.axiswise import AXISWISE_PRIMITIVES
 
 from .helpers import batch_rule, skip_bdim
@@ -21,5 +22,24 @@ def _axiswise_rule(op: Primitive) -> None:
         return batched_at(result, x.bdim - dropped)
 
 
+def _vectorized_rule(*ops: Primitive) -> None:
+    # JAX's own rules for sort, gather and scatter already leave a shared operand shared.
+    for op in ops:
+        op.batch_rule = lambda *pairs, _op=op, **static: vectorize(_op, pairs, static)
+
+
 for _op in AXISWISE_PRIMITIVES:
     _axiswise_rule(_op)
+
+_vectorized_rule(
+    calculus.gradient_p,
+    searching.isin_p,
+    searching.searchsorted_p,
+    sorting.quantile_p,
+    spectrograms.istft_p,
+    spectrograms.stft_p,
+    statistics.bincount_p,
+    statistics.histc_p,
+    statistics.histogram_p,
+    statistics.histogram_range_p,
+)

@@ -1,6 +1,6 @@
 """What operators along dimensions share: the reading of `dim`, `keepdim`, and the type to compute in.
 
-Their primitives take a sorted tuple `dims`. It is empty for a 0-d tensor, so that under `vmap` the
+Their primitives take a tuple `dims`. It is empty for a 0-d tensor, so that under `vmap` the
 batch dimension can never be taken for the tensor's own.
 """
 
@@ -116,11 +116,18 @@ class Axiswise(Primitive):
         register(self)
         AXISWISE_PRIMITIVES.append(self)
 
-    def on(self, input: Tensor, *numbers: Any, dtype: DType | None = None, **static: Any) -> Tensor:
+    def on(
+        self,
+        input: Tensor,
+        *numbers: Any,
+        dtype: DType | None = None,
+        strides: Shape | None = None,
+        **static: Any,
+    ) -> Tensor:
         """Apply a primitive with one output to `input`, converted to `dtype` first."""
         static["dtype"] = (dtype or input.dtype).dtype
         result, is_new = evaluate(self, (input, *numbers), static)
-        return wrap(result, owned=is_new)
+        return wrap(result, strides, owned=is_new)
 
     def many(
         self, input: Tensor, *numbers: Any, strides: Shape | None = None, **static: Any
@@ -142,7 +149,7 @@ def reduction(name: str, function: Callable[..., Any], **traits: bool) -> Axiswi
 
 
 def lanewise(name: str, function: Callable[..., Any], **traits: bool) -> Axiswise:
-    """Declare a primitive, with at most one of `dims`, from a `function(x, axis, ...)` that keeps the rank."""
+    """Declare a primitive, with one or no `dims`, from a `function(x, axis, ...)` that keeps the rank."""
 
     def compute(x: jax.Array, *numbers: Any, dims: Shape, **static: Any) -> Any:
         if dims:
