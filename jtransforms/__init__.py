@@ -10,6 +10,7 @@ from jtransforms.constants import *
 from jtransforms.core.grad_mode import *
 from jtransforms.func import *
 from jtransforms.ops.arithmetic import *
+from jtransforms.ops.calculus import *
 from jtransforms.ops.cdist import *
 from jtransforms.ops.choosing import *
 from jtransforms.ops.comparisons import *
@@ -34,14 +35,13 @@ from jtransforms.ops.reductions import *
 from jtransforms.ops.reinterpret import *
 from jtransforms.ops.rounding import *
 from jtransforms.ops.scans import *
-from jtransforms.ops.calculus import *
+from jtransforms.ops.scattering import *
 from jtransforms.ops.searching import *
+from jtransforms.ops.signs import *
+from jtransforms.ops.slicing import *
 from jtransforms.ops.sorting import *
 from jtransforms.ops.spectrograms import *
 from jtransforms.ops.statistics import *
-from jtransforms.ops.scattering import *
-from jtransforms.ops.signs import *
-from jtransforms.ops.slicing import *
 from jtransforms.ops.trigonometry import *
 from jtransforms.ops.type_info import *
 from jtransforms.ops.vector_norms import *
