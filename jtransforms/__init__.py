@@ -48,6 +48,7 @@ from jtransforms.ops.vector_norms import *
 from jtransforms.ops.view_copies import *
 from jtransforms.ops.views import *
 from jtransforms.ops.writes import *
+from jtransforms.transforms.jit import jit as jit
 
 __version__ = "0.1.0"
 

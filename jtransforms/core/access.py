@@ -32,7 +32,12 @@ def settle(tensor: Tensor) -> None:
 def resolve(storage: Storage) -> Storage:
     """Return the storage itself, or its stand-in while a region that captured it is traced."""
     region = state.region
-    return storage if region is None or storage.region is region else region.stand_in(storage)
+    if storage.region is region:
+        return storage
+    if storage.region is not None and storage.region.finished:
+        storage.region.release(storage)
+        return resolve(storage)
+    return storage if region is None else region.stand_in(storage)
 
 
 def locate(tensor: Tensor) -> Storage:

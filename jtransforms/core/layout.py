@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -72,7 +73,7 @@ def overlaps_itself(shape: Shape, strides: Shape) -> bool:
     return False
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Layout:
     """Where a tensor's elements lie in its storage. Never changed once made."""
 
@@ -115,6 +116,11 @@ class Layout:
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        """The bytes in all elements."""
+        return self.numel * self.dtype.itemsize
+
+    @property
     def is_contiguous(self) -> bool:
         """Whether the elements lie in row-major order without gaps."""
         return self.plain or is_packed(self.shape, self.strides)
@@ -146,12 +152,18 @@ class Layout:
         )
 
 
+_interned: weakref.WeakValueDictionary[Any, Layout] = weakref.WeakValueDictionary()
+
+
 @functools.lru_cache(maxsize=4096)
-def contiguous_layout(shape: Shape, numpy_dtype: np.dtype[Any]) -> Layout:
-    """Return the layout of a new row-major tensor."""
-    layout = Layout(shape, dense_strides(shape), dtypes.from_numpy(numpy_dtype))
-    layout.plain = True
-    return layout
+def dense_layout(shape: Shape, numpy_dtype: np.dtype[Any], strides: Shape | None = None) -> Layout:
+    """Return the layout of a new tensor, row-major by default. Equal ones are one object."""
+    contiguous = dense_strides(shape)
+    layout = Layout(
+        shape, contiguous if strides is None else strides, dtypes.from_numpy(numpy_dtype)
+    )
+    layout.plain = layout.strides == contiguous
+    return _interned.setdefault((shape, numpy_dtype, layout.strides), layout)
 
 
 def view_strides(layout: Layout, shape: Shape) -> Shape | None:

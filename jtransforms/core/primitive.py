@@ -157,7 +157,8 @@ class Primitive:
         if top is not None:
             return top.process(self, operands, static)
         kernel = self.compiled(static)
-        result = kernel(*operands)
+        region = state.region
+        result = kernel(*operands) if region is None else region.run(self, kernel, operands)
         if isinstance(result[0] if type(result) is tuple else result, Tracer):
             if state.grad_floor or not state.grad_enabled:
                 result = jax.lax.stop_gradient(result)  # `no_grad` binds `jax.grad` too

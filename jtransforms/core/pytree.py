@@ -9,7 +9,7 @@ import jax
 
 from jtransforms.core import convert, dtypes
 from jtransforms.core.access import read
-from jtransforms.core.layout import contiguous_layout
+from jtransforms.core.layout import dense_layout
 from jtransforms.core.primitive import Wrapper
 from jtransforms.core.state import trace_state
 from jtransforms.core.tensor import Tensor, handle, wrap
@@ -107,7 +107,7 @@ class _Pending:
     def __getattr__(self, name: str) -> Any:
         tensor = self.tensor
         if self.slot == "_layout" and isinstance(self.leaf, jax.ShapeDtypeStruct):
-            return getattr(contiguous_layout(self.leaf.shape, self.leaf.dtype), name)
+            return getattr(dense_layout(self.leaf.shape, self.leaf.dtype), name)
         if pending_leaf(tensor):
             opened = wrap(convert.to_value(self.leaf))
             tensor._storage, tensor._layout = opened._storage, opened._layout

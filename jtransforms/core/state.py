@@ -66,8 +66,24 @@ class Region(Protocol):
     #: The first failed check so far, as a code and a detail. `None` before any check.
     fault: Value
 
+    finished: bool
+
     def stand_in(self, storage: Storage) -> Storage:
         """Return the storage that takes the place of an outside one while tracing."""
+
+    def release(self, storage: Storage) -> None:
+        """Take over a storage that was made in this finished region, or raise."""
+
+    def run(self, op: Primitive, kernel: Callable[..., Any], operands: tuple[Value, ...]) -> Any:
+        """Run a kernel."""
+
+
+class Condition:
+    """A branch that only some examples of a `vmap` take, and that runs for all of them."""
+
+    def __init__(self, taken: Value) -> None:
+        #: A batched Boolean scalar, which includes the enclosing conditions.
+        self.taken = taken
 
 
 class State(threading.local):
@@ -78,6 +94,7 @@ class State(threading.local):
     #: Reverse-mode levels with a lower serial do not record: `no_grad` enclosed a later one.
     grad_floor = 0
     region: Region | None = None
+    condition: Condition | None = None
     #: Receives operator calls as `recorder.record(operator, args, kwargs)`.
     recorder: Any = None
 

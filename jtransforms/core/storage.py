@@ -21,7 +21,9 @@ class Storage:
     __slots__ = (
         "__weakref__",
         "born",
+        "condition",
         "external",
+        "is_entropy",
         "layout",
         "layout_version",
         "moved",
@@ -43,7 +45,10 @@ class Storage:
         #: The serial of the highest level that was live when this storage was made.
         self.born = levels[-1].serial if levels else 0
         self.trace = trace_state()
-        self.region: object = state.region
+        self.region = state.region
+        self.condition = state.condition
+        #: Whether this is a generator's state, which advances whichever examples draw from it.
+        self.is_entropy = False
         #: Whether writes outlive the running region, as for an argument or a captured tensor.
         self.external = False
         #: The larger storage that replaced this one, and the steps from it to this one's value.
@@ -56,7 +61,7 @@ class Storage:
     @property
     def can_donate(self) -> bool:
         """Whether a write should reuse the array's buffer."""
-        return self.owned and self.layout.numel * self.layout.dtype.itemsize >= DONATION_BYTES
+        return self.owned and self.layout.nbytes >= DONATION_BYTES
 
     def check_writable(self, name: str, layout: Layout) -> None:
         """Refuse a write to part of this storage that the running transforms could not honour."""

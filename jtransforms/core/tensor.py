@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from jtransforms.core.chain import Chain
 from jtransforms.core.dtypes import DType
-from jtransforms.core.layout import Layout, contiguous_layout
+from jtransforms.core.layout import Layout, dense_layout
 from jtransforms.core.methods import Methods
 from jtransforms.core.shapes import wrap_dim
 from jtransforms.core.storage import Gate, Storage
@@ -136,7 +136,5 @@ def handle(
 
 def wrap(value: Value, strides: Shape | None = None, *, owned: bool = False) -> Tensor:
     """Make a tensor with a new storage that holds `value`. Any `strides` must be dense."""
-    layout = contiguous_layout(value.shape, value.dtype)
-    if strides is not None and strides != layout.strides:
-        layout = Layout(layout.shape, strides, layout.dtype)
+    layout = dense_layout(value.shape, value.dtype, strides)
     return handle(Storage(value, layout, owned), layout)

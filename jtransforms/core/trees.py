@@ -23,9 +23,11 @@ def children_of(node: Any) -> tuple[Any, Sequence[Any]] | None:
         return None, node
     if kind is dict:
         return tuple(node), list(node.values())
-    if kind in _ATOMS or isinstance(node, Tensor) or not jax.tree_util.is_tree_node(kind):
-        if not (isinstance(node, tuple) and hasattr(node, "_fields")):
-            return None
+    if kind in _ATOMS or isinstance(node, Tensor):
+        return None
+    is_named_tuple = isinstance(node, tuple) and hasattr(node, "_fields")
+    if not (is_named_tuple or jax.tree_util.is_tree_node(kind)):
+        return None
     seen = iter([False])  # opens the root alone
     children, definition = jax.tree_util.tree_flatten(node, is_leaf=lambda _: next(seen, True))
     return definition, children
@@ -71,6 +73,11 @@ def build(structure: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, context, parts = structure
     children = [next(leaves) if part is None else build(part, leaves) for part in parts]
+    return assemble(kind, context, children)
+
+
+def assemble(kind: Any, context: Any, children: list[Any]) -> Any:
+    """Undo `children_of`."""
     if context is None:
         return kind(children)
     return (
@@ -109,14 +116,14 @@ def flatten_like(tree: Any, structure: Structure, *, prefix: bool = False) -> li
         return None
     kind, context, wanted = structure
     children = parts[1]
+    is_sequence = type(tree) in (list, tuple) and issubclass(kind, (list, tuple))
     if isinstance(tree, dict) and issubclass(kind, dict):
         keys = context if kind is dict else list(context.unflatten(range(len(wanted))))
         if set(keys) != set(tree):
             return None
         children = [tree[key] for key in keys]
-    elif not (type(tree) in (list, tuple) and issubclass(kind, (list, tuple))):
-        if type(tree) is not kind or parts[0] != context:
-            return None
+    elif not is_sequence and (type(tree) is not kind or parts[0] != context):
+        return None
     if len(children) != len(wanted):
         return None
     leaves = []

@@ -6,7 +6,7 @@ from jtransforms.core import chain as chains
 from jtransforms.core import history, values, views
 from jtransforms.core.access import contents, locate, settle
 from jtransforms.core.checks import check
-from jtransforms.core.layout import Layout, contiguous_layout, dense_strides, extent
+from jtransforms.core.layout import Layout, dense_layout, dense_strides, extent
 from jtransforms.core.shapes import check_size
 from jtransforms.core.state import EAGER, is_tracing, state, trace_state
 from jtransforms.core.storage import Gate, Storage
@@ -131,7 +131,7 @@ def _grow(name: str, tensor: Tensor, count: int) -> None:
     value = window_scatter_p(
         values.full((size,), False, base.dtype), flat, 0, cuts=(Cut(0, base.numel),)
     )
-    forward_storage(storage, Storage(value, contiguous_layout((size,), base.dtype.dtype)))
+    forward_storage(storage, Storage(value, dense_layout((size,), base.dtype.dtype)))
 
 
 def resize(name: str, tensor: Tensor, shape: Shape) -> Tensor:

@@ -1,0 +1,1 @@
+"""What `jit`, control flow and `checkpoint` share: tracing a function under the live levels."""

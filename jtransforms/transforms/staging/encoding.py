@@ -1,0 +1,210 @@
+"""Describes a pytree of tensors as storages, run-time values and a hashable form, and back."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jtransforms.core import access, chain, convert, dtypes, trees, viewing
+from jtransforms.core.layout import Layout
+from jtransforms.core.state import state, trace_state
+from jtransforms.core.storage import Gate, Storage
+from jtransforms.core.tensor import Tensor, handle
+from jtransforms.core.types import Value
+from jtransforms.core.views import offset_value
+
+#: A tensor that shows a whole storage is that storage's position. Everything else is a tuple
+#: that starts with its kind.
+Form = Any
+
+
+@dataclass(frozen=True, slots=True)
+class _Static:
+    """An argument that the trace depends on, compared by `key`."""
+
+    key: Hashable
+    value: Any = field(compare=False)
+
+
+def _static_key(value: Any) -> Hashable:
+    """Return a key that tells 1 from 1.0 and True, and 0.0 from -0.0, and equates NaNs."""
+    if isinstance(value, float):
+        return type(value), struct.pack("d", value)
+    if isinstance(value, Tensor):
+        return Tensor, id(value)
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    if isinstance(value, (list, tuple, dict)):
+        items = value.items() if isinstance(value, dict) else value
+        return type(value), tuple(map(_static_key, items))
+    if isinstance(value, Hashable):
+        return type(value), value
+    if isinstance(value, set):
+        return set, frozenset(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, value.tobytes()
+    if hasattr(value, "__dict__"):
+        return type(value), _static_key(vars(value))
+    raise TypeError(
+        f"jit: an argument of type {type(value).__name__} is no tensor, array or pytree, "
+        "and cannot be hashed as a static one. Close over it instead."
+    )
+
+
+class Encoder:
+    """Collects what a pytree refers to. Aliased tensors share a storage's position."""
+
+    def __init__(self, *, is_input: bool) -> None:
+        self.is_input = is_input
+        self.storages: dict[Storage, int] = {}
+        self.values: list[Value] = []
+        self.tensors: list[Tensor] = []
+        #: The lists and dicts, which a function may change.
+        self.containers: list[Any] = []
+        self._seen: dict[int, int] = {}
+
+    def know(self, tensors: Sequence[Tensor]) -> None:
+        """Treat tensors as encoded already."""
+        for tensor in tensors:
+            self._seen[id(tensor)] = len(self.tensors)
+            self.tensors.append(tensor)
+
+    def position(self, storage: Storage) -> int:
+        """Return a storage's position, giving it the next one if it is new."""
+        return self.storages.setdefault(storage, len(self.storages))
+
+    def tree(self, node: Any, keeps_arrays: bool = False) -> Form:
+        """Encode a pytree. JAX arrays in a JAX library's own containers stay arrays."""
+        kind = type(node)
+        if kind is Tensor:
+            count = len(self.tensors)
+            if (earlier := self._seen.setdefault(id(node), count)) != count:
+                return "same", earlier
+            self.tensors.append(node)
+            storage = access.locate(node)
+            if node._layout is storage.layout and not node._chain and node._gate is None:
+                return self.storages.setdefault(storage, len(self.storages))
+            return self.view(node)
+        if kind is int or kind is str or kind is bool or node is None:
+            return "atom", kind, node
+        if isinstance(node, Tensor):
+            parts, rest = node._parts()
+            return "subclass", kind, rest, self.tree(parts)
+        if (opened := trees.children_of(node)) is not None:
+            if kind is list or kind is dict:
+                self.containers.append(node)
+            elif kind is not tuple:
+                keeps_arrays = True
+            return (
+                "node",
+                kind,
+                opened[0],
+                tuple([self.tree(child, keeps_arrays) for child in opened[1]]),
+            )
+        stays = keeps_arrays or not self.is_input
+        if isinstance(node, jax.Array) and (stays or not dtypes.is_supported(node.dtype)):
+            self.values.append(node)
+            return "array", len(self.values) - 1
+        if not self.is_input:
+            return "static", _Static(None, node)
+        if isinstance(node, np.ndarray) and keeps_arrays:
+            return self.tree(convert.from_host(node), keeps_arrays)
+        if (tensor := convert.as_array_like(node)) is not NotImplemented:
+            return self.tree(tensor)
+        return "static", _Static(_static_key(node), node)
+
+    def view(self, tensor: Tensor) -> Form:
+        """Encode any tensor. The offsets of its views become run-time values."""
+        position = self.position(access.locate(tensor))
+        layout, gate, first = tensor._layout, tensor._gate, len(self.values)
+        self.values += chain.state_of(tensor._chain)
+        # Views of one shape at different places share a program, so their offset is a value too.
+        is_placed = len(self.values) > first
+        if is_placed:
+            self.values.append(offset_value(layout))
+        gating = None
+        if gate is not None and viewing.is_differentiating():
+            gating = self.position(access.resolve(gate.history)), gate.reverse_only
+        mapped = tuple([(level.depth, stride) for level, stride in layout.mapped])
+        flags = layout.conj, layout.neg, layout.strided
+        geometry = layout.shape, layout.strides, layout.dtype, None if is_placed else layout.offset
+        structure = chain.structure_of(tensor._chain)
+        return (
+            "view",
+            position,
+            gating,
+            structure,
+            first,
+            geometry,
+            mapped,
+            flags,
+            tensor._base is not None,
+        )
+
+
+class Decoder:
+    """Rebuilds what an `Encoder` described, on other storages and values."""
+
+    def __init__(
+        self, storages: list[Storage], values: Sequence[Value], known: Sequence[Tensor] = ()
+    ) -> None:
+        self.storages = storages
+        self.values = values
+        self.tensors = list(known)
+        self.containers: list[Any] = []
+
+    def tree(self, form: Form) -> Any:
+        """Decode a pytree."""
+        if type(form) is int:
+            storage = self.storages[form]
+            self.tensors.append(handle(storage, storage.layout))
+            return self.tensors[-1]
+        kind = form[0]
+        if kind == "node":
+            _, container, context, forms = form
+            place = len(self.containers)
+            is_mutable = container is list or container is dict
+            if is_mutable:
+                self.containers.append(None)
+            node = trees.assemble(container, context, [self.tree(child) for child in forms])
+            if is_mutable:
+                self.containers[place] = node
+            return node
+        if kind == "view":
+            self.tensors.append(self.view(form))
+            return self.tensors[-1]
+        if kind == "subclass":
+            return form[1]._from_parts(self.tree(form[3]), form[2])
+        if kind == "same":
+            return self.tensors[form[1]]
+        if kind == "array":
+            return self.values[form[1]]
+        return form[2] if kind == "atom" else form[1].value
+
+    def view(self, form: Form) -> Tensor:
+        """Decode what `Encoder.view` gave."""
+        _, position, gating, structure, first, geometry, mapped, flags, has_base = form
+        storage, given = self.storages[position], iter(self.values[first:])
+        steps = chain.rebuild(structure, given)
+        shape, strides, dtype, offset = geometry
+        offset = next(given) if offset is None else offset
+        placement = (offset, ()) if type(offset) is int else (0, ((offset, 1),))
+        levels: Any = tuple((state.levels[depth], stride) for depth, stride in mapped)
+        gate = None
+        if gating is not None and viewing.is_differentiating():
+            gate = Gate(self.storages[gating[0]], gating[1])
+        layout = Layout(shape, strides, dtype, *placement, levels, *flags)
+        return handle(
+            storage, layout, steps, gate, self._base(storage) if has_base else None, trace_state()
+        )
+
+    def _base(self, storage: Storage) -> Tensor:
+        for tensor in self.tensors:
+            if tensor._storage is storage:
+                return tensor if tensor._base is None else tensor._base
+        return handle(storage, storage.layout)

@@ -1,0 +1,393 @@
+"""A function of storages and values, traced once under the live levels into a pure JAX function.
+
+The levels are not hidden behind one opaque operation: they act inside the trace. Batch dimensions
+and tangents become arrays of the program. A reverse-mode level exports its saved values, and gets
+one tape node whose backward is a program in turn.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import Tracer
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, set_current_trace, take_current_trace
+
+from jtransforms.core import access, dtypes
+from jtransforms.core.batching import BatchedTensor
+from jtransforms.core.primitive import is_concrete
+from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.storage import DONATION_BYTES, Storage
+from jtransforms.core.tape import Backward, Edge, Node
+from jtransforms.core.types import Value
+from jtransforms.transforms.staging import regions
+from jtransforms.transforms.staging.packing import Form, Packer, can_stage, unpack
+from jtransforms.transforms.staging.regions import Region
+from jtransforms.transforms.staging.templates import Template, export
+
+#: `function(storages, values)` gives values. It may capture other storages, and write to any.
+Function = Callable[[list[Storage], list[Value]], Sequence[Value]]
+
+
+class Inputs:
+    """The explicit inputs of one call."""
+
+    __slots__ = ("forms", "packer", "storages", "values")
+
+    def __init__(self, storages: Sequence[Storage], values: Sequence[Value]) -> None:
+        self.storages = list(storages)
+        self.values = values
+        self.packer = Packer()
+        self.forms = (
+            *map(self.packer.pack, [s.value for s in storages]),
+            *map(self.packer.pack, values),
+        )
+
+    def key(self) -> Hashable:
+        """Return all that a trace depends on, apart from the function and what it captures."""
+        levels = state.levels
+        return (
+            self.forms,
+            tuple([storage.layout for storage in self.storages]),
+            tuple([_type_of(value) for value in self.values]),
+            tuple([level.signature() for level in levels]) if levels else (),
+            state.grad_enabled,
+            state.grad_floor > 0,
+            dtypes.x64_enabled(),
+            dtypes.get_default_dtype(),
+            jax.default_matmul_precision.value,
+        )
+
+
+def _type_of(value: Value) -> Hashable:
+    if not hasattr(value, "shape"):
+        return type(value)
+    return value.shape, value.dtype, getattr(value, "weak_type", False)
+
+
+@dataclass(slots=True)
+class _Capture:
+    """A storage that the function closes over, and what the trace assumed about it."""
+
+    storage: Storage
+    layout_version: int
+    form: Form = None
+    #: Its position among the explicit storages, if it was one of them too.
+    position: int | None = None
+
+
+class _Tracing(Region):
+    """Gives each captured storage placeholders, which end up among the jaxpr's constants."""
+
+    def __init__(self, name: str, inputs: Inputs, checks: bool) -> None:
+        super().__init__(name, checks)
+        self.inputs = inputs
+        self.packer = inputs.packer.copy()
+        self.leaves: list[Value] = []
+        self.edges: dict[int, list[Edge]] = {}
+        self.captures: dict[Storage, _Capture] = {}
+        self.outer_trace: Any = None
+
+    def stand_in(self, storage: Storage) -> Storage:
+        outer = self.outside(storage)
+        if outer not in self.captures and outer in self.stand_ins:
+            position = self.inputs.storages.index(outer)
+            self.captures[outer] = _Capture(storage, storage.layout_version, position=position)
+        elif outer not in self.captures:
+            form = self.packer.pack(access.contents(outer))
+            self.captures[outer] = _Capture(storage, storage.layout_version, form)
+            self.admit(outer, self.rebuild(form))
+        return super().stand_in(storage)
+
+    def admit(self, outer: Storage, value: Value) -> Storage:
+        inner = super().admit(outer, value)
+        inner.external = True
+        return inner
+
+    def rebuild(self, form: Form) -> Value:
+        """Return the traced twin of a value that the packer has taken in."""
+        with set_current_trace(self.outer_trace):
+            for leaf in self.packer.leaves[len(self.leaves) :]:
+                self.leaves.append(jax.lax.optimization_barrier(jnp.zeros_like(leaf)))
+        for depth, edges in self.packer.edges.items():
+            twins = self.edges.setdefault(depth, [])
+            twins += [(Node(), 0) for _ in edges[len(twins) :]]
+        return unpack(form, self.leaves, self.edges)
+
+
+@dataclass
+class Tape:
+    """What one reverse-mode level recorded in a program."""
+
+    template: Template
+    saved: list[Form]
+    #: Each input as a position among the program's edges, or as an edge that was closed over.
+    inputs: list[int | Edge]
+    programs: Programs = field(default_factory=lambda: Programs("jit"))
+
+    def backward(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> Sequence[Value]:
+        """Walk back through the tape, as a compiled program."""
+        if not can_stage() or state.region is not None:
+            return self.template.pull(saved, cotangents)
+        count = len(saved)
+        inputs = Inputs((), [*saved, *cotangents])
+        program, bound = self.programs.get(
+            (),
+            inputs,
+            lambda: Program("jit", lambda _, v: self.template.pull(v[:count], v[count:]), inputs),
+        )
+        return program.run(bound)
+
+
+@dataclass(slots=True)
+class Bound:
+    """The explicit and the captured inputs of one call."""
+
+    storages: list[Storage]
+    packer: Packer
+
+
+class Program:
+    """A traced function. Build it under the levels, and with the inputs, of a real call."""
+
+    def __init__(self, name: str, function: Function, inputs: Inputs, checks: bool = True) -> None:
+        self.name = name
+        #: Whatever the caller wants to keep beside the program.
+        self.notes: Any = None
+        region = _Tracing(name, inputs, checks)
+
+        def traced(*leaves: Value) -> list[Value]:
+            region.leaves += leaves
+            start = Node()
+            with region:
+                given = [region.rebuild(form) for form in inputs.forms]
+                storages = list(map(region.admit, inputs.storages, given))
+                results = function(storages, given[len(storages) :])
+            return self._export(region, results, start)
+
+        def enclosing() -> None:
+            with take_current_trace() as region.outer_trace:
+                pass
+            closed = jax.make_jaxpr(traced)(*inputs.packer.leaves)
+            self._close(closed, region.leaves, len(inputs.packer.leaves))
+
+        jax.make_jaxpr(enclosing)()
+        self.captures = list(region.captures.values())
+        closes_over_edges = any(type(x) is not int for t in self.tapes.values() for x in t.inputs)
+        #: False if the program holds something that ends with this call.
+        self.is_reusable = not (
+            closes_over_edges
+            or any(isinstance(constant, Tracer) for _, constant in self._constants)
+            or any(capture.storage.trace != EAGER for capture in self.captures)
+        )
+        self._compiled: dict[bool, Callable[..., Any]] = {}
+
+    def _export(self, region: _Tracing, results: Sequence[Value], start: Node) -> list[Value]:
+        """Note how to rebuild the results, the writes and the tapes. Return the traced outputs."""
+        out = Packer()
+        self.results = [out.pack(value) for value in results]
+        self.writes = {
+            position: out.pack(inner.value)
+            for position, inner in enumerate(region.stand_ins.values())
+            if inner.version and inner.moved is None
+        }
+        self.tapes: dict[int, Tape] = {}
+        for depth in reversed(range(len(state.levels))):  # saved values add edges further down
+            if depth in out.edges:
+                template, saved, edges = export(out.edges[depth], start)
+                own = {edge: position for position, edge in enumerate(region.edges.get(depth, ()))}
+                sources = [own.get(edge, edge) for edge in edges]
+                self.tapes = {
+                    depth: Tape(template, list(map(out.pack, saved)), sources)
+                } | self.tapes
+        self.fault = out.pack(region.fault)
+
+        # A result that is an input, a constant or a repeat does not pass through XLA.
+        places = {id(leaf): place for place, leaf in enumerate(region.leaves)}
+        self._literals = [leaf for leaf in out.leaves if is_concrete(leaf)]
+        outputs = list(
+            {id(x): x for x in out.leaves if id(x) not in places and not is_concrete(x)}.values()
+        )
+        first_output, last_output = len(region.leaves), len(region.leaves) + len(outputs)
+        places |= {
+            id(leaf): place for place, leaf in enumerate(outputs + self._literals, first_output)
+        }
+        self._places = [places[id(leaf)] for leaf in out.leaves]
+        uses = collections.Counter(self._places)
+        self._forwards = any(place < first_output for place in uses)
+        #: The forms of the values that nothing else refers to, when the program runs eagerly.
+        self.exclusive = {
+            form
+            for form, place in enumerate(self._places)
+            if uses[place] == 1 and first_output <= place < last_output
+        }
+        stand_ins = list(region.stand_ins.items())
+        forms = [*region.inputs.forms[: len(region.inputs.storages)]]
+        forms += [capture.form for capture in region.captures.values() if capture.position is None]
+        #: The position of each storage whose array is donated, and that array's among the inputs.
+        self._donated = {
+            position: forms[position]
+            for position, form in self.writes.items()
+            if form in self.exclusive
+            and type(forms[position]) is int
+            and forms[position] not in uses
+            and stand_ins[position][0].layout.nbytes >= DONATION_BYTES
+        }
+        return outputs
+
+    def _close(self, closed: ClosedJaxpr, leaves: list[Value], explicit: int) -> None:
+        placeholders = {id(leaf): place for place, leaf in enumerate(leaves)}
+        self._jaxpr, self._explicit = closed.jaxpr, explicit
+        self._constants = [
+            (placeholders[id(constant)], None) if id(constant) in placeholders else (None, constant)
+            for constant in closed.consts
+        ]
+
+    def pure(self, *leaves: Value) -> list[Value]:
+        """Compute the traced outputs from the arrays of all inputs."""
+        constants = [
+            constant if place is None else leaves[place] for place, constant in self._constants
+        ]
+        outputs: list[Value] = jaxpr_as_fun(ClosedJaxpr(self._jaxpr, constants))(
+            *leaves[: self._explicit]
+        )
+        return outputs
+
+    def compiled(self, donate: bool) -> Callable[..., Any]:
+        """Return `pure`, jitted."""
+        if donate not in self._compiled:
+            pure = functools.partial(Program.pure, self)
+            pure.__name__ = self.name  # type: ignore[attr-defined]
+            donated = tuple(self._donated.values()) if donate else ()
+            self._compiled[donate] = jax.jit(pure, donate_argnums=donated)
+        return self._compiled[donate]
+
+    def bind(self, inputs: Inputs) -> Bound | None:
+        """Add the captured storages to a call's inputs, or return `None` if the trace does not fit."""
+        if not self.captures:
+            return Bound(inputs.storages, inputs.packer)
+        storages, packer, explicit = (
+            inputs.storages.copy(),
+            inputs.packer.copy(),
+            set(inputs.storages),
+        )
+        for capture in self.captures:
+            if capture.storage.layout_version != capture.layout_version:
+                return None
+            storage = access.resolve(capture.storage)
+            value = storage.value
+            if capture.position is not None:
+                if storage is not storages[capture.position]:
+                    return None
+                continue
+            has_escaped = type(value) is BatchedTensor and not value.is_alive
+            if has_escaped or storage in explicit or packer.pack(value) != capture.form:
+                return None
+            storages.append(storage)
+        return Bound(storages, packer)
+
+    def leaves_after(self, leaves: list[Value], outputs: Sequence[Value]) -> list[Value]:
+        """Return the leaves that the forms of results, writes and saved values refer to."""
+        pool = [*leaves, *outputs, *self._literals]
+        return [pool[place] for place in self._places]
+
+    def record(
+        self,
+        leaves: list[Value],
+        edges: dict[int, list[Edge]],
+        below: int | None = None,
+        node_for: Callable[[int], tuple[Backward, tuple[Value, ...]]] | None = None,
+    ) -> dict[int, list[Edge]]:
+        """Add a node to the tape of each level, or of each one under `below`. Return their edges."""
+        recorded: dict[int, list[Edge]] = {}
+        for depth, tape in self.tapes.items():
+            if below is not None and depth >= below:
+                break
+            if node_for is None:
+                backward: Backward = tape.backward
+                saved = tuple(unpack(form, leaves, recorded) for form in tape.saved)
+            else:
+                backward, saved = node_for(depth)
+            inputs = [edges[depth][x] if isinstance(x, int) else x for x in tape.inputs]
+            node = Node(backward, saved, inputs, len(tape.template.outputs))
+            recorded[depth] = [(node, output) for output in range(node.output_count)]
+        return recorded
+
+    def run(
+        self,
+        bound: Bound,
+        *,
+        compile: bool = True,
+        node_for: Callable[[int], tuple[Backward, tuple[Value, ...]]] | None = None,
+    ) -> list[Value]:
+        """Run the program, write its changes back, raise its fault, and return its results."""
+        storages, given = bound.storages, bound.packer.leaves
+        written = [storages[position] for position in self.writes]
+        regions.check_writes(self.name, written)
+        is_plain = compile and not state.levels and trace_state() == EAGER
+        if is_plain:
+            for position, place in self._donated.items():
+                if not storages[position].owned:  # one copy now spares compiling a second program
+                    given[place] = jnp.copy(given[place])
+        if not is_plain or self._forwards:
+            for storage in storages:
+                storage.reads += 1
+                storage.owned = False
+        execute = self.compiled(is_plain and bool(self._donated)) if compile else self.pure
+        leaves = self.leaves_after(given, execute(*given))
+        if is_plain:
+            for storage, form in zip(written, self.writes.values(), strict=True):
+                storage.replace(unpack(form, leaves, {}), owned=form in self.exclusive)
+            edges = {}
+        else:
+            edges = self.record(leaves, bound.packer.edges, node_for=node_for)
+            new_values = [unpack(form, leaves, edges) for form in self.writes.values()]
+            for position, storage in enumerate(written):
+                if access.is_faultable(storage) and storage.value is not None:
+                    new_values[position] = access.unless_faulted(
+                        storage.value, new_values[position]
+                    )
+            regions.commit(self.name, written, new_values)
+        if self.fault is not None:
+            regions.report(leaves[self.fault])
+        return [
+            leaves[form] if type(form) is int else unpack(form, leaves, edges)
+            for form in self.results
+        ]
+
+
+class Programs:
+    """The programs of one function."""
+
+    _MOST_KEYS = 256
+    _MOST_VARIANTS = 8
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._by_key: dict[Hashable, list[Program]] = {}
+        #: How many reusable programs have been traced.
+        self.traces = 0
+
+    def get(
+        self, key: Hashable, inputs: Inputs, trace: Callable[[], Program]
+    ) -> tuple[Program, Bound]:
+        """Return a program that fits a call, tracing one if need be, with the call's inputs."""
+        key = key, inputs.key()
+        for program in self._by_key.get(key, ()):
+            if (bound := program.bind(inputs)) is not None:
+                return program, bound
+        program = trace()
+        if program.is_reusable:
+            self.traces += 1
+            earlier = self._by_key.pop(key, [])
+            self._by_key[key] = [program, *earlier[: self._MOST_VARIANTS - 1]]
+            for oldest in list(self._by_key)[: -self._MOST_KEYS]:
+                self._by_key.pop(oldest, None)
+        bound = program.bind(inputs)
+        assert bound is not None
+        return program, bound

@@ -1,0 +1,104 @@
+"""Regions: while one is open, outside storages are read and written through stand-ins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from jtransforms.core import access, checks, constants
+from jtransforms.core.primitive import Primitive, Wrapper, is_concrete
+from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.storage import Storage
+from jtransforms.core.types import Value
+
+
+class Region:
+    """Keeps a function's writes from the storages outside it. Enter it inside the JAX trace."""
+
+    def __init__(self, name: str, checks: bool = True) -> None:
+        self.name = name
+        self.parent = state.region
+        self.checks = checks and (self.parent is None or self.parent.checks)
+        self.fault: Value = None
+        self.finished = False
+        #: The stand-in of each outside storage, as the enclosing region knows it.
+        self.stand_ins: dict[Storage, Storage] = {}
+        self._born = state.levels[-1].serial if state.levels else 0
+
+    def __enter__(self) -> Self:
+        self.trace = trace_state()
+        state.region = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        state.region = self.parent
+        self.finished = True
+
+    def outside(self, storage: Storage) -> Storage:
+        """Return a storage as the enclosing region knows it."""
+        parent = self.parent
+        return storage if parent is None or storage.region is parent else parent.stand_in(storage)
+
+    def stand_in(self, storage: Storage) -> Storage:
+        """Return the storage that takes the place of an outside one."""
+        outer = self.outside(storage)
+        inner = self.stand_ins.get(outer) or self.admit(outer, self.capture(outer))
+        if inner.moved is not None:
+            raise RuntimeError(
+                f"{self.name}: a captured tensor shares a storage that resize_ has grown"
+            )
+        return inner
+
+    def capture(self, outer: Storage) -> Value:
+        """Return the value that a new stand-in starts with."""
+        outer.reads += 1
+        outer.owned = False
+        return access.contents(outer)
+
+    def admit(self, outer: Storage, value: Value) -> Storage:
+        """Make a stand-in. What the enclosing levels allow in it is checked by `commit`."""
+        inner = self.stand_ins[outer] = Storage(value, outer.layout)
+        inner.region, inner.trace, inner.born = self, self.trace, self._born
+        inner.external = outer.external or self.parent is None
+        inner.condition, inner.is_entropy = outer.condition, outer.is_entropy
+        return inner
+
+    def written(self) -> list[Storage]:
+        """Return the outside storages whose stand-ins were written to."""
+        return [outer for outer, inner in self.stand_ins.items() if inner.version]
+
+    def run(self, op: Primitive, kernel: Callable[..., Any], operands: tuple[Value, ...]) -> Any:
+        """Run a kernel."""
+        return kernel(*operands)
+
+    def release(self, storage: Storage) -> None:
+        """Take over a storage that was made here and is still in use, if it holds a constant."""
+        value = storage.value
+        if storage.version or isinstance(value, Wrapper) or not constants.is_constant(value):
+            raise RuntimeError(
+                f"a tensor of shape {storage.layout.shape} escaped from {self.name}: it only stood for "
+                "a value while the function was traced. Return it from the function, in a tuple, list "
+                "or dict, or write it into an existing tensor with copy_."
+            )
+        storage.value, storage.region, storage.trace = constants.evaluate(value), None, EAGER
+
+
+def check_writes(name: str, storages: Sequence[Storage]) -> None:
+    """Refuse writes to whole storages that the running transforms could not honour."""
+    for storage in storages:
+        storage.check_writable(name, storage.layout)
+
+
+def commit(name: str, storages: Sequence[Storage], new_values: Sequence[Value]) -> None:
+    """Give storages the values that a region left in their stand-ins: all of them, or none."""
+    check_writes(name, storages)
+    for storage, value in zip(storages, new_values, strict=True):
+        storage.check_holds(name, value, storage.layout.shape)
+    for storage, value in zip(storages, new_values, strict=True):
+        storage.replace(value)
+
+
+def report(fault: Value) -> None:
+    """Raise a region's fault if it is known, and else pass it to the enclosing region."""
+    if fault is not None:
+        (checks.raise_fault if is_concrete(fault) else checks.record_fault)(fault)
