@@ -4,6 +4,7 @@ from jtransforms import _loading
 from jtransforms import cuda as cuda
 from jtransforms import fft as fft
 from jtransforms import func as func
+from jtransforms import linalg as linalg
 from jtransforms import nn as nn
 from jtransforms import testing as testing
 from jtransforms.constants import *
@@ -26,6 +27,7 @@ from jtransforms.ops.logical import *
 from jtransforms.ops.nn.spatial_names import *
 from jtransforms.ops.nn.top_level import *
 from jtransforms.ops.powers import *
+from jtransforms.ops.linalg.top_level import *
 from jtransforms.ops.products import *
 from jtransforms.ops.random.generator import *
 from jtransforms.ops.random.sampling import *

@@ -1,0 +1,49 @@
+"""Batch rules for linear algebra."""
+
+from __future__ import annotations
+
+from jtransforms.core.batching import vectorize
+from jtransforms.core.primitive import Primitive
+from jtransforms.ops.linalg import (
+    determinants,
+    factorizations,
+    functions,
+    least_squares,
+    solvers,
+    spectral,
+)
+
+from . import families
+
+families.variadic_bdims(
+    determinants.cofactors_p,
+    determinants.det_p,
+    determinants.logdet_p,
+    determinants.slogdet_p,
+    factorizations.cholesky_info_p,
+    factorizations.cholesky_p,
+    factorizations.lu_factor_p,
+    factorizations.lu_unpack_p,
+    factorizations.qr_p,
+    functions.matrix_exp_p,
+    solvers.cholesky_inverse_p,
+    solvers.inv_p,
+    spectral.eig_p,
+    spectral.eigh_p,
+    spectral.svd_p,
+    spectral.svdvals_p,
+)
+families.unary(functions.vander_p)
+
+
+def _factor_once(op: Primitive) -> None:
+    # JAX's rules factorize a shared matrix once, and solve for all examples as its columns.
+    op.batch_rule = lambda *pairs, **static: vectorize(op, pairs, static)
+
+
+_factor_once(least_squares.matrix_rank_p)
+_factor_once(least_squares.pinv_p)
+_factor_once(solvers.cholesky_solve_p)
+_factor_once(solvers.lu_solve_p)
+_factor_once(solvers.solve_p)
+_factor_once(solvers.solve_triangular_p)
