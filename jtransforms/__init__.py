@@ -23,11 +23,11 @@ from jtransforms.ops.extrema import *
 from jtransforms.ops.gathering import *
 from jtransforms.ops.indexing import *
 from jtransforms.ops.joining import *
+from jtransforms.ops.linalg.top_level import *
 from jtransforms.ops.logical import *
 from jtransforms.ops.nn.spatial_names import *
 from jtransforms.ops.nn.top_level import *
 from jtransforms.ops.powers import *
-from jtransforms.ops.linalg.top_level import *
 from jtransforms.ops.products import *
 from jtransforms.ops.random.generator import *
 from jtransforms.ops.random.sampling import *
