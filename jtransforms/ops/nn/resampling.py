@@ -54,9 +54,16 @@ def cubic(distance: Any, a: float, where: Any) -> Any:
     return where(distance < 1, near, a * (((distance - 5) * distance + 8) * distance - 4))
 
 
-def _nearest(axis: _Axis, is_exact: bool) -> Table:
+def _nearest(axis: _Axis, is_exact: bool, is_direct: bool) -> Table:
+    """Return each result's source. PyTorch has two kernels for this, which round differently."""
     steps = np.arange(axis.new, dtype=axis.step.dtype)
-    sources = axis.centers() if is_exact else steps * axis.step
+    if not is_exact:
+        is_multiple = is_direct and axis.new in (axis.old, 2 * axis.old)
+        sources = steps // (axis.new // axis.old) if is_multiple else steps * axis.step
+    elif is_direct:
+        sources = axis.centers()
+    else:
+        sources = ((steps + 0.5) * np.float64(axis.step) - 0.5).astype(steps.dtype) + 0.5
     found: Table = np.minimum(sources.astype(np.float32).astype(int), axis.old - 1)
     return found
 
@@ -120,10 +127,12 @@ def resample_p(
     mode: str,
     align_corners: bool,
     antialias: bool,
+    is_direct: bool,
 ) -> jax.Array:
     result, is_bytes = widened(x), x.dtype == np.uint8
     is_nearest = mode.startswith("nearest")
-    real = np.float64 if x.dtype == np.float64 or (is_bytes and not is_nearest) else np.float32
+    is_double = x.dtype == np.float64 and not is_direct
+    real = np.float64 if is_double or (is_bytes and not is_nearest) else np.float32
     for index, new in reversed(list(enumerate(size))):
         dim = x.ndim - len(size) + index
         old = x.shape[dim]
@@ -133,7 +142,7 @@ def resample_p(
             step = real(old) / real(new) if factors is None else real(1 / factors[index])
         axis = _Axis(old, new, step)
         if is_nearest:
-            result = jnp.take(result, _nearest(axis, mode != "nearest"), dim, mode="clip")
+            result = jnp.take(result, _nearest(axis, mode != "nearest", is_direct), dim, mode="clip")
         elif old != new or (mode == "bicubic" and not antialias and not is_bytes):
             table = (
                 _filtered(axis, mode)
@@ -209,6 +218,8 @@ def interpolate(
             f"{tuple(input.shape)} and the output size {size}"
         )
     shapes.check_size("interpolate", (*input.shape[:2], *size), input.dtype)
+    is_small = len(size) == 2 and sum(size) <= 128
+    is_interleaved = windows.is_channels_last(input) and input.shape[1] > 3
     return windows.apply_in_format(
         resample_p,
         input,
@@ -217,4 +228,5 @@ def interpolate(
         mode=mode,
         align_corners=bool(align_corners),
         antialias=bool(antialias),
+        is_direct=mode.startswith("nearest") and (is_small or is_interleaved),
     )
