@@ -1,0 +1,202 @@
+"""`call_jax`: any JAX function as one operation under our transforms.
+
+Each level is answered with the matching JAX transform of the function. Nothing is compiled or
+cached here, so a closure is read afresh on every call, and its own `jax.jit`s keep their caches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jtransforms.core import access, convert, dtypes, history, trees, values
+from jtransforms.core.autodiff import GradLevel, JvpLevel
+from jtransforms.core.batching import VmapLevel
+from jtransforms.core.derivatives import Mask
+from jtransforms.core.errors import api_boundary
+from jtransforms.core.grad_mode import grad_mode
+from jtransforms.core.primitive import Wrapper, has_derivative, shed, top_level
+from jtransforms.core.pytree import LiveLeaf
+from jtransforms.core.tape import Node
+from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.core.types import Spec, Value
+
+#: A JAX function from a list of arrays to a list of arrays.
+Flat = Callable[[Sequence[Value]], list[Value]]
+
+
+def _chosen(items: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    return [item for item, is_chosen in zip(items, mask, strict=True) if is_chosen]
+
+
+def _merged(items: Sequence[Any], mask: Sequence[bool], replacements: Sequence[Any]) -> list[Any]:
+    given = iter(replacements)
+    return [next(given) if is_chosen else item for item, is_chosen in zip(items, mask, strict=True)]
+
+
+def _bind(function: Flat, operands: Sequence[Value]) -> list[Value]:
+    """Run a JAX function on values, through every live level among them."""
+    operands = [shed(operand) for operand in operands]
+    level = top_level(tuple(operands))
+    if isinstance(level, VmapLevel):
+        return _mapped(level, function, operands)
+    if isinstance(level, JvpLevel):
+        return _pushed(level, function, operands)
+    if isinstance(level, GradLevel):
+        return _recorded(level, function, operands)
+    # The function may use our operators, and `no_grad` must not hide them from `jax.jvp`.
+    with grad_mode(True, floor=0):
+        outputs = function(operands)
+    return list(map(history.copy_of, outputs))
+
+
+def _mapped(level: VmapLevel, function: Flat, operands: Sequence[Value]) -> list[Value]:
+    inner, bdims = zip(*map(level.unwrap, operands), strict=True)
+    mask = [bdim is not None for bdim in bdims]
+    differs: list[bool] = []
+
+    def batched(arrays: Sequence[Value]) -> list[Value]:
+        outputs: list[Value] = []
+
+        def example(*examples: Value) -> list[Value]:
+            outputs[:] = function(_merged(arrays, mask, examples))
+            # Whatever is no tracer of this `jax.vmap` is shared. Returning it would repeat it,
+            # and the weights among a model's residuals would be copied for each example.
+            differs[:] = [
+                type(output) is type(examples[0]) and not any(output is array for array in arrays)
+                for output in outputs
+            ]
+            return _chosen(outputs, differs)
+
+        stacked = jax.vmap(example, tuple(_chosen(bdims, mask)))(*_chosen(arrays, mask))
+        return _merged(outputs, differs, stacked)
+
+    results = _bind(batched, inner)
+    return [level.wrap(r, 0 if flag else None) for r, flag in zip(results, differs, strict=True)]
+
+
+def _pushed(level: JvpLevel, function: Flat, operands: Sequence[Value]) -> list[Value]:
+    inner, tangents = zip(*map(level.unwrap, operands), strict=True)
+    mask, count = [tangent is not None for tangent in tangents], len(inner)
+    inexact: list[bool] = []
+
+    def with_tangents(arrays: Sequence[Value]) -> list[Value]:
+        primals = arrays[:count]
+        outputs, pushed = jax.jvp(
+            lambda varied: function(_merged(primals, mask, varied)),
+            (_chosen(primals, mask),),
+            (list(arrays[count:]),),
+        )
+        inexact[:] = map(has_derivative, outputs)
+        return [*outputs, *_chosen(pushed, inexact)]
+
+    results = _bind(with_tangents, [*inner, *_chosen(tangents, mask)])
+    pushed = _merged([None] * len(inexact), inexact, results[len(inexact) :])
+    return list(map(level.wrap, results, pushed))
+
+
+@dataclass(slots=True)
+class _Pullback:
+    """JAX's backward function for one call, with its arrays taken out: they are the node's."""
+
+    wanted: Mask
+    #: `None` for an output that has no derivative.
+    specs: list[Spec | None]
+    structure: Any
+    #: The leaves of the backward function, with `None` for each array.
+    constants: list[Any]
+
+    def __call__(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> list[Value]:
+        given = [
+            values.zeros_like(spec) if cotangent is None else cotangent
+            for spec, cotangent in zip(self.specs, cotangents, strict=True)
+            if spec is not None
+        ]
+
+        def pull(arrays: Sequence[Value]) -> list[Value]:
+            leaves = _merged(self.constants, [leaf is None for leaf in self.constants], arrays)
+            # PyTorch's complex gradients are the conjugates of JAX's.
+            seeds = [cotangent.conj() for cotangent in arrays[len(saved) :]]
+            (gradients,) = self.structure.unflatten(leaves)(seeds)
+            return [convert.from_jax(jax.numpy.conj(gradient)) for gradient in gradients]
+
+        return _merged([None] * len(self.wanted), self.wanted, _bind(pull, [*saved, *given]))
+
+
+def _recorded(level: GradLevel, function: Flat, operands: Sequence[Value]) -> list[Value]:
+    inner, edges = zip(*map(level.unwrap, operands), strict=True)
+    if not level.records:
+        return _bind(function, inner)
+    pullback = _Pullback(tuple(edge is not None for edge in edges), [], None, [])
+
+    def with_residuals(arrays: Sequence[Value]) -> list[Value]:
+        def split(varied: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+            outputs = function(_merged(arrays, pullback.wanted, varied))
+            return list(filter(has_derivative, outputs)), outputs
+
+        _, pull, outputs = jax.vjp(split, _chosen(arrays, pullback.wanted), has_aux=True)
+        leaves, pullback.structure = jax.tree.flatten(pull)
+        pullback.constants = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+        pullback.specs = [Spec(y.shape, y.dtype) if has_derivative(y) else None for y in outputs]
+        return [*outputs, *(leaf for leaf in leaves if isinstance(leaf, jax.Array))]
+
+    results = _bind(with_residuals, inner)
+    count = len(pullback.specs)
+    node = Node(pullback, tuple(results[count:]), edges, count)
+    return list(level.track(tuple(results[:count]), node))
+
+
+def _returned(leaf: Any) -> Any:
+    """Return a leaf of the function's result as a JAX array, if it is any kind of array."""
+    if type(leaf) is LiveLeaf or (type(leaf) is Tensor and isinstance(access.read(leaf), Wrapper)):
+        raise TypeError(
+            f"call_jax: a result of shape {tuple(leaf.shape)} comes from a captured tensor that vmap, "
+            "grad or jvp is tracking. Pass that tensor as an argument: jt.call_jax(fn, tensor)."
+        )
+    if isinstance(leaf, (jax.Array, np.ndarray)) and not dtypes.is_supported(leaf.dtype):
+        return leaf
+    return convert.to_value(leaf) if isinstance(leaf, (Tensor, jax.Array, np.ndarray)) else leaf
+
+
+def _as_tensor(value: Value) -> Any:
+    if dtypes.is_supported(value.dtype):
+        return wrap(value)
+    if isinstance(value, Wrapper):
+        raise TypeError(
+            f"call_jax: a result of type {value.dtype} differs between the examples of a vmap, and "
+            "no tensor can hold it. Convert it first; for a PRNG key, use jax.random.key_data."
+        )
+    return value
+
+
+@api_boundary
+def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a JAX function on tensors, as one operation that all our transforms understand.
+
+    Tensors anywhere in the arguments' pytrees reach `fn` as `jax.Array`s, and other leaves as they
+    are. Arrays in its result come back as tensors, apart from PRNG keys. A tensor that a transform
+    is tracking must be an argument, not captured by `fn`.
+    """
+    leaves, structure = trees.flatten((args, kwargs))
+    for leaf in leaves:
+        if isinstance(leaf, Tensor) and type(leaf) is not Tensor:
+            raise NotImplementedError(f"call_jax takes dense tensors, not a {type(leaf).__name__}")
+    is_tensor = [type(leaf) in (Tensor, LiveLeaf) for leaf in leaves]
+    is_array: list[bool] = []
+    others: list[Any] = []
+    arrangement: trees.Structure = None
+
+    def flat(arrays: Sequence[Value]) -> list[Value]:
+        nonlocal arrangement
+        args, kwargs = trees.unflatten(structure, _merged(leaves, is_tensor, arrays))
+        results, arrangement = trees.flatten(fn(*args, **kwargs))
+        others[:] = map(_returned, results)
+        is_array[:] = [isinstance(result, jax.Array) for result in others]
+        return _chosen(others, is_array)
+
+    outputs = _bind(flat, list(map(convert.to_value, _chosen(leaves, is_tensor))))
+    return trees.unflatten(arrangement, _merged(others, is_array, list(map(_as_tensor, outputs))))
