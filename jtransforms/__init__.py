@@ -1,7 +1,9 @@
 """PyTorch's tensors and function transforms, on JAX."""
 
 from jtransforms import _loading
+from jtransforms import autograd as autograd
 from jtransforms import cuda as cuda
+from jtransforms import extend as extend
 from jtransforms import fft as fft
 from jtransforms import func as func
 from jtransforms import linalg as linalg
@@ -9,6 +11,7 @@ from jtransforms import nn as nn
 from jtransforms import testing as testing
 from jtransforms.constants import *
 from jtransforms.core.grad_mode import *
+from jtransforms.core.view_func import ViewFunc as ViewFunc
 from jtransforms.func import *
 from jtransforms.ops.arithmetic import *
 from jtransforms.ops.calculus import *
@@ -50,8 +53,10 @@ from jtransforms.ops.vector_norms import *
 from jtransforms.ops.view_copies import *
 from jtransforms.ops.views import *
 from jtransforms.ops.writes import *
+from jtransforms.transforms.call_jax import call_jax as call_jax
 from jtransforms.transforms.jit import jit as jit
 
 __version__ = "0.1.0"
 
-_loading.load()
+#: The helpers and families for batch rules.
+rules = _loading.load()

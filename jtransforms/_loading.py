@@ -3,16 +3,18 @@
 import importlib
 import pkgutil
 from pathlib import Path
+from types import ModuleType
 
 import jtransforms.ops
 
 
-def load() -> None:
-    """Import every operator family, then the batch rules and the inverses."""
+def load() -> ModuleType:
+    """Import every operator family, then the batch rules and the inverses. Return `rules`."""
     for module in pkgutil.walk_packages(jtransforms.ops.__path__, "jtransforms.ops."):
         importlib.import_module(module.name)
     package = Path(__file__).parent
     if not (package / "rules").is_dir():  # in a checkout, they lie beside the package
         jtransforms.__path__.append(str(package.parent))
-    importlib.import_module("jtransforms.rules")
+    rules = importlib.import_module("jtransforms.rules")
     importlib.import_module("jtransforms.inverses")
+    return rules

@@ -1,5 +1,6 @@
 """The function transforms, under the names that `torch.func` gives them."""
 
+from jtransforms.ops.printing import debug_unwrap, dump_tensor
 from jtransforms.transforms.forward import jvp
 from jtransforms.transforms.functionalize import functionalize
 from jtransforms.transforms.jacobians import hessian, jacfwd, jacrev
@@ -7,6 +8,8 @@ from jtransforms.transforms.reverse import grad, grad_and_value, vjp
 from jtransforms.transforms.vmap import vmap
 
 __all__ = [
+    "debug_unwrap",
+    "dump_tensor",
     "functionalize",
     "grad",
     "grad_and_value",

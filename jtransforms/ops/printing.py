@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
-from jtransforms.core import access, checks, dtypes
+from jtransforms.core import access, checks, dtypes, views
 from jtransforms.core.autodiff import TensorWrapper
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.operator import attach
-from jtransforms.core.primitive import Wrapper
+from jtransforms.core.primitive import Wrapper, innermost, shed
 from jtransforms.core.pytree import pending_leaf
-from jtransforms.core.tensor import Tensor
+from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
 
 
@@ -49,12 +49,19 @@ def show(value: Value) -> str:
     return f"{describe_wrapper(value)}\n    {inner}\n)"
 
 
+def _has_escaped(tensor: Tensor) -> bool:
+    value = tensor._storage.value
+    while isinstance(value, Wrapper):
+        if isinstance(value, BatchedTensor) and not value.is_alive:
+            return True
+        value = value.value
+    return not all(level.alive for level, _ in tensor._layout.mapped)
+
+
 def _repr(self: Tensor) -> str:
     for leaf in pending_leaf(self):
         return f"tensor({leaf!r})"
-    stored = self._storage.value
-    escaped = isinstance(stored, BatchedTensor) and not stored.is_alive
-    if escaped or not all(level.alive for level, _ in self._layout.mapped):
+    if _has_escaped(self):
         return f"tensor(<escaped from vmap>, size={self._layout.shape})"
     return show(access.read(self))
 
@@ -64,6 +71,42 @@ def _format(self: Tensor, format_spec: str) -> str:
         number: Any = self.item()
         return format(number, format_spec)
     return repr(self)
+
+
+def _outline(value: Value) -> str:
+    if isinstance(value, Wrapper):
+        return f"{describe_wrapper(value)}{_outline(value.value)})"
+    return f"Tensor{list(value.shape)}"
+
+
+def dump_tensor(tensor: Tensor, *, file: TextIO | None = None) -> None:
+    """Print how a tensor is wrapped, on one line: levels, batch dimensions, and the sizes inside.
+
+    A wrapper whose transform has returned shows as dead, until the next use drops it. For a view
+    of such a tensor, the sizes are those of its whole storage.
+    """
+    if type(tensor) is not Tensor:
+        raise TypeError(f"dump_tensor takes a dense tensor, got {type(tensor).__name__}")
+    value = tensor._storage.value
+    if not _has_escaped(tensor) and (not isinstance(value, Wrapper) or value.is_alive):
+        value = access.read(tensor)
+    text = _outline(value)
+    dims = [step.static["dim"] for step in tensor._chain if step.view is views.batch]
+    for (level, _), dim in zip(tensor._layout.mapped, dims, strict=True):
+        if not level.alive:  # an argument of `vmap` is a view, and has no wrapper to show
+            text = f"{describe_wrapper(BatchedTensor(None, level, dim))}{text})"
+    print(text, file=file)
+
+
+def debug_unwrap(tensor: Tensor, *, recurse: bool = True) -> Tensor:
+    """Return a copy of what is inside a tensor's wrappers, or inside the outermost one only.
+
+    Batch dimensions become visible and derivatives are lost. It is for looking, not computing.
+    """
+    value = shed(access.read(tensor))
+    if not isinstance(value, Wrapper):
+        return tensor
+    return wrap(innermost(value) if recurse else value.value)
 
 
 attach("__repr__", _repr)
