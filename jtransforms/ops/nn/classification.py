@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import checks, dtypes, shapes
+from jtransforms.core import checks, dtypes, history, shapes
 from jtransforms.core.access import peek
+from jtransforms.core.autodiff import DifferentiatingLevel
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.nn.common import (
     along,
@@ -95,6 +96,22 @@ def _check_classes(
     checks.check(peek(target), is_bad, error, message)
 
 
+def _constant_weight(name: str, weight: Tensor | None, smoothing: float | None) -> Tensor | None:
+    """As in PyTorch, reverse mode refuses to vary class weights, and forward mode holds them fixed."""
+    if weight is None or not history.is_tracked(peek(weight)):
+        return weight
+    if smoothing is not None or history.is_tracked(peek(weight), _recording):
+        raise RuntimeError(
+            f"{name}: the loss is not differentiable with respect to argument 'weight'. Pass "
+            "weight.detach(), or multiply the losses of reduction='none' by weight[target]."
+        )
+    return weight.detach()
+
+
+def _recording(level: DifferentiatingLevel) -> bool:
+    return history.reverse_levels(level) and level.records
+
+
 def _class_loss(
     name: str,
     input: Tensor,
@@ -114,6 +131,7 @@ def _class_loss(
             f"batch_size and any extra dimensions), got {tuple(target.shape)}"
         )
     _check_classes(name, target, classes, ignore_index, IndexError)
+    weight = _constant_weight(name, weight, smoothing)
     operands = target, dtypes.fit_number(ignore_index, dtypes.index_dtype()), input, weight
     logits = name == "cross_entropy"
     return nll_p.on(*operands, smoothing, dtype=input.dtype, logits=logits, reduction=reduction)
@@ -148,7 +166,8 @@ def cross_entropy(
     """Return the cross entropy of logits, of shape `(C,)` or `(N, C, ...)`.
 
     The target holds class indices, or, if it has the input's shape, probabilities. For indices,
-    the mean divides by the total weight of the targets that are not `ignore_index`.
+    the mean divides by the total weight of the targets that are not `ignore_index`, and `weight`
+    is a constant to derivatives.
     """
     name = "cross_entropy"
     reduction = reduction_of(reduction, size_average, reduce)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jtransforms.core import dtypes, shapes
 from jtransforms.core.operator import Operand, in_place_of
-from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Shape
 from jtransforms.ops.elementwise import Pointwise
 from jtransforms.ops.nn.activations import SELU_ALPHA, SELU_SCALE, leaky_relu_p
@@ -40,7 +40,7 @@ def check_rate(name: str, p: float) -> None:
 
 def draw_mask(name: str, shape: Shape, p: float) -> Tensor:
     """Draw which elements to keep, when each is dropped with probability `p`."""
-    return wrap(samplers.bernoulli.draw(name, None, shape, dtypes.bool, 1.0 - p))
+    return samplers.bernoulli.draw(name, None, shape, dtypes.bool, 1.0 - p)
 
 
 def _drop(
@@ -134,7 +134,7 @@ def rrelu(
     if not training:
         return leaky_relu_p.on(input, (lower + upper) / 2)
     slopes = samplers.uniform.draw("rrelu", None, input.shape, dtype, float(lower), float(upper))
-    return leaky_relu_p.on(input, wrap(slopes))
+    return leaky_relu_p.on(input, slopes)
 
 
 rrelu_ = in_place_of(rrelu)
@@ -162,4 +162,4 @@ def gumbel_softmax(
     if isinstance(tau, Tensor):
         shapes.check_broadcasts_to("gumbel_softmax", tau._layout.shape, logits._layout.shape)
     noise = samplers.gumbel.draw("gumbel_softmax", None, logits.shape, dtypes.opmath(dtype))
-    return gumbel_softmax_p.on(logits, wrap(noise), tau, dtype=dtype, dim=dim, hard=bool(hard))
+    return gumbel_softmax_p.on(logits, noise, tau, dtype=dtype, dim=dim, hard=bool(hard))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
@@ -79,12 +80,11 @@ def fixed_norm_p(x: jax.Array, mean: Any, var: Any, weight: Any, bias: Any, eps:
 
 
 @fused("local_response_norm")
-def local_response_norm_p(x: jax.Array, alpha: Any, beta: Any, k: Any, *, size: int) -> jax.Array:
+def local_response_norm_p(x: Any, alpha: Any, beta: Any, k: Any, *, size: int, whole: bool) -> Any:
     window, padding = [1] * x.ndim, [(0, 0)] * x.ndim
     window[1], padding[1] = size, (size // 2, (size - 1) // 2)
     energy = jax.lax.reduce_window(x * x, 0.0, jax.lax.add, window, [1] * x.ndim, padding)
-    result: jax.Array = x / (k + alpha / size * energy) ** beta
-    return result
+    return x / (k + alpha * (energy // size if whole else energy / size)) ** beta
 
 
 running_average_p = Pointwise(
@@ -174,18 +174,16 @@ def group_norm(
     return group_norm_p.on(*operands, dtype=input.dtype, strides=strides, groups=num_groups)
 
 
-def _update_running(name: str, momentum: float, *pairs: tuple[Tensor | None, Tensor]) -> None:
+def _update_running(name: str, momentum: float, *pairs: tuple[Tensor, Tensor]) -> None:
     """Move running statistics towards the batch's. If one cannot be written, neither is."""
-    updates = []
-    for running, statistic in pairs:
-        if running is not None:
+    with contextlib.ExitStack() as undo:
+        for running, statistic in pairs:
+            old = access.read(running)
             average = running_average_p.on(running, statistic, momentum, dtype=running.dtype)
-            value, storage = history.detach(access.read(average)), access.locate(running)
-            storage.check_writable(name, running._layout)
-            storage.check_holds(f"{name} (running statistics)", value, running._layout.shape)
-            updates.append((running, value))
-    for running, value in updates:
-        access.write(running, value, name)
+            value = history.detach(access.read(average))
+            access.write(running, value, f"{name} (running statistics)")
+            undo.callback(access.write, running, old, name)
+        undo.pop_all()
 
 
 def _channel_norm(
@@ -199,6 +197,8 @@ def _channel_norm(
     momentum: float,
     eps: float,
 ) -> Tensor:
+    if not input.numel():
+        return input.clone()
     shape, per_instance = (_channels(name, input),), name == "instance_norm"
     _check_parameters(
         name, input, shape, running_mean=mean, running_var=var, weight=weight, bias=bias
@@ -222,7 +222,7 @@ def _channel_norm(
     result, batch_mean, batch_var = apply_many(
         channel_norm_p, input, weight, bias, eps, dtype=input.dtype.dtype, per_instance=per_instance
     )
-    if input.numel():
+    if mean is not None and var is not None:
         _update_running(name, momentum, (mean, batch_mean), (var, batch_var))
     return result if strides is None else copied(result, strides)
 
@@ -274,8 +274,9 @@ def local_response_norm(
             "local_response_norm: expected 3 or more dimensions and a positive size, got shape "
             f"{tuple(input.shape)} and size {size}"
         )
-    dtype = floating("local_response_norm", input)
-    return local_response_norm_p.on(input, alpha, beta, k, dtype=dtype, size=size)
+    dtype = floating("local_response_norm", input, 1.0)
+    whole = dtype != input.dtype  # the mean of integers is an integer, as in average pooling
+    return local_response_norm_p.on(input, alpha, beta, k, dtype=dtype, size=size, whole=whole)
 
 
 @functional

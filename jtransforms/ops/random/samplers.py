@@ -10,9 +10,10 @@ import jax.numpy as jnp
 
 from jtransforms.core import access, dtypes, shapes
 from jtransforms.core.batching import BatchedTensor
+from jtransforms.core.devices import FactoryOptions, placed
 from jtransforms.core.dtypes import DType
 from jtransforms.core.primitive import Primitive, register, wrappers
-from jtransforms.core.tensor import Tensor
+from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Shape, Value
 from jtransforms.core.values import cast_array
 from jtransforms.ops.random.generator import Generator, next_key, typed_key
@@ -46,13 +47,15 @@ class Sampler(Primitive):
         shape: Shape,
         dtype: DType,
         *parameters: Any,
+        options: FactoryOptions | None = None,
         **static: Any,
-    ) -> Value:
+    ) -> Tensor:
         """Return samples. The parameters are tensors or numbers."""
         shapes.check_size(name, shape, dtype)
         with next_key(name, generator) as key:
             operands = map(access.value_of, parameters)
-            return self(key, *operands, shape=tuple(shape), dtype=dtype.dtype, **static)
+            samples = self(key, *operands, shape=tuple(shape), dtype=dtype.dtype, **static)
+            return wrap(placed(samples, options or {}))
 
     def fill(
         self,

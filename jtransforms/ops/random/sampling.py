@@ -12,10 +12,10 @@ import numpy as np
 from jtransforms.core import checks, dtypes, shapes
 from jtransforms.core.access import peek
 from jtransforms.core.apply import copied, result_type
-from jtransforms.core.devices import FactoryOptions, MemoryFormat, placed, strides_for
+from jtransforms.core.devices import FactoryOptions, MemoryFormat, strides_for
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import Operand, operator
-from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
 from jtransforms.ops.random import samplers
 from jtransforms.ops.random.generator import Generator
@@ -73,7 +73,7 @@ def rand(
 ) -> Tensor:
     """Draw uniformly from `[0, 1)`."""
     shape, dtype = _shape("rand", sizes, size), _inexact("rand", dtype, allow_complex=True)
-    return wrap(placed(samplers.uniform.draw("rand", generator, shape, dtype, 0.0, 1.0), options))
+    return samplers.uniform.draw("rand", generator, shape, dtype, 0.0, 1.0, options=options)
 
 
 @_factory
@@ -86,7 +86,7 @@ def randn(
 ) -> Tensor:
     """Draw from the normal distribution with mean 0 and variance 1."""
     shape, dtype = _shape("randn", sizes, size), _inexact("randn", dtype, allow_complex=True)
-    return wrap(placed(samplers.normal.draw("randn", generator, shape, dtype, 0.0, 1.0), options))
+    return samplers.normal.draw("randn", generator, shape, dtype, 0.0, 1.0, options=options)
 
 
 def _whole_numbers(dtype: DType) -> tuple[int, int]:
@@ -151,10 +151,9 @@ def randint(
         raise TypeError(f"randint: size must be a tuple of integers, got {shape!r}")
     dtype = dtype or dtypes.index_dtype()
     bounds, few = _integer_range("randint", first, end, dtype)
-    drawn = samplers.integers.draw(
-        "randint", generator, shapes.as_ints(shape), dtype, *bounds, few=few
+    return samplers.integers.draw(
+        "randint", generator, shapes.as_ints(shape), dtype, *bounds, few=few, options=options
     )
-    return wrap(placed(drawn, options))
 
 
 @_factory
@@ -168,7 +167,7 @@ def randperm(
     """Return the integers below `n` in a random order."""
     n, dtype = shapes.as_size(n), dtype or dtypes.index_dtype()
     _require("randperm", 0 <= n <= _whole_numbers(dtype)[1] + 1, f"a count that {dtype} holds", n)
-    return wrap(placed(samplers.permutation.draw("randperm", generator, (n,), dtype), options))
+    return samplers.permutation.draw("randperm", generator, (n,), dtype, options=options)
 
 
 @_like
@@ -225,7 +224,7 @@ def bernoulli(
     """Draw 1 with the probabilities in `input`, or with probability `p`, and otherwise 0."""
     chance = input if p is None else float(p)
     _check_probability("bernoulli", chance)
-    return wrap(samplers.bernoulli.draw("bernoulli", generator, input.shape, input.dtype, chance))
+    return samplers.bernoulli.draw("bernoulli", generator, input.shape, input.dtype, chance)
 
 
 @operator(tags=("random",))
@@ -249,7 +248,7 @@ def multinomial(
     _require_all(name, input.sum(-1), lambda total: total > 0, "a sum of probabilities above 0")
     shape, dtype = (*input.shape[:-1], shapes.as_size(num_samples)), dtypes.index_dtype()
     sampler = samplers.categories
-    return wrap(sampler.draw(name, generator, shape, dtype, input, replacement=bool(replacement)))
+    return sampler.draw(name, generator, shape, dtype, input, replacement=bool(replacement))
 
 
 @operator(method=False, tags=("random",))
@@ -278,7 +277,7 @@ def normal(
     _require("normal", not result_type(std).is_complex, "a real std", result_type(std))
     _require_all("normal", std, lambda s: s >= 0, "std >= 0.0")
     mean, std = (x if isinstance(x, Tensor) else x * 1.0 for x in (mean, std))
-    return wrap(placed(samplers.normal.draw("normal", generator, shape, dtype, mean, std), options))
+    return samplers.normal.draw("normal", generator, shape, dtype, mean, std, options=options)
 
 
 @operator(method=False, tags=("pointwise", "random"))
@@ -286,7 +285,7 @@ def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     """Draw from Poisson distributions with the rates in `input`."""
     dtype = _inexact("poisson", input.dtype)
     _require_all("poisson", input, lambda rate: rate >= 0, "non-negative rates")
-    return wrap(samplers.poisson.draw("poisson", generator, input.shape, dtype, input))
+    return samplers.poisson.draw("poisson", generator, input.shape, dtype, input)
 
 
 def _lower_bound(name: str, positional: Any, named: dict[str, Any]) -> Any:
