@@ -37,6 +37,17 @@ def _trunc_divide(x: jax.Array, y: jax.Array) -> jax.Array:
     return quotient if jnp.issubdtype(x.dtype, jnp.integer) else jnp.trunc(quotient)
 
 
+def _gcd(x: jax.Array, y: jax.Array) -> jax.Array:
+    # `jnp.gcd` may never return for a type's minimum, whose magnitude fits only when unsigned.
+    unsigned = f"uint{8 * x.dtype.itemsize}"
+    return jnp.gcd(jnp.abs(x).astype(unsigned), jnp.abs(y).astype(unsigned)).astype(x.dtype)
+
+
+def _lcm(x: jax.Array, y: jax.Array) -> jax.Array:
+    divisor = _gcd(x, y)
+    return jnp.abs(x // jnp.where(divisor == 0, 1, divisor) * y)
+
+
 def _lerp(start: jax.Array, end: jax.Array, weight: jax.Array) -> jax.Array:
     # Stepping from the nearer end makes the weights 0 and 1 exact.
     is_near_start = jnp.abs(weight) < 0.5
@@ -64,8 +75,8 @@ neg = unary(
 )  # fmt: skip
 reciprocal = unary("reciprocal", jnp.reciprocal, "Return `1 / input`.")
 square = unary("square", jnp.square, "Return each element squared.", Promotion.BOOL_TO_LONG)
-gcd = binary("gcd", jnp.gcd, "Return the greatest common divisors.", accepts=(INTEGRAL,))
-lcm = binary("lcm", jnp.lcm, "Return the least common multiples.", accepts=(INTEGRAL,))
+gcd = binary("gcd", _gcd, "Return the greatest common divisors.", accepts=(INTEGRAL,))
+lcm = binary("lcm", _lcm, "Return the least common multiples.", accepts=(INTEGRAL,))
 
 
 def _scaled(op: Pointwise, name: str, input: Operand, other: Operand, alpha: Number) -> Tensor:

@@ -164,6 +164,11 @@ def unary(
     return public
 
 
+def special_unary(name: str, function: Callable[..., Any], doc: str) -> Unary:
+    """Declare a function of real numbers that only the `special` namespace has."""
+    return unary(name, function, doc, namespace="special", inplace=False, accepts=ORDERED)
+
+
 def binary(
     name: str,
     function: Callable[..., Any],

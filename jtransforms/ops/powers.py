@@ -20,6 +20,7 @@ from jtransforms.ops.elementwise import (
     POINTWISE,
     Pointwise,
     binary,
+    special_unary,
     unary,
     with_slopes,
 )
@@ -48,7 +49,8 @@ def _whole_power(x: jax.Array, y: jax.Array) -> jax.Array:
 def _raw_power(x: jax.Array, y: jax.Array) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.integer):
         return _whole_power(x, y)
-    return jax.lax.pow(*jnp.broadcast_arrays(x, y))
+    result = jax.lax.pow(*jnp.broadcast_arrays(x, y))
+    return jnp.where((x == 0) & (y.real > 0), 0, result) if jnp.iscomplexobj(x) else result
 
 
 def _slope_in_base(t: jax.Array, result: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -173,6 +175,12 @@ xlog1py = binary(
     "xlog1py", _times_log(jnp.log1p, 1), "Return `input * log1p(other)`, or 0 where `input` is 0.",
     Promotion.INT_TO_FLOAT, namespace="special", inplace=False, accepts=ORDERED,
 )  # fmt: skip
+
+_entr = with_slopes(
+    lambda x: jnp.where(x < 0, -math.inf, jnp.where(x == 0, 0, -x * jnp.log(x))),
+    lambda t, _, x: t * (-1 - jnp.log(x)),
+)
+entr = special_unary("entr", _entr, "Return `-input * log(input)`: 0 at 0, and -inf below.")
 
 _log_odds = with_slopes(
     lambda p: jnp.log(p / (1 - p)),

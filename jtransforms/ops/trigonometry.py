@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jtransforms.core.operator import alias
 from jtransforms.core.promotion import Promotion
-from jtransforms.ops.elementwise import ORDERED, binary, unary, with_slopes
+from jtransforms.ops.elementwise import ORDERED, binary, special_unary, unary, with_slopes
 
 __all__ = [
     "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
@@ -18,12 +18,11 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _sinc(x: jax.Array) -> jax.Array:
+def _sine_ratio(angle: jax.Array) -> jax.Array:
     # Near 0 the derivatives of the quotient cancel badly, and those of the series do not.
-    angle = math.pi * x
     is_small = jnp.abs(angle) < 0.5
     square, far = jnp.square(jnp.where(is_small, angle, 0)), jnp.where(is_small, 1, angle)
-    series = jnp.ones_like(x)
+    series = jnp.ones_like(angle)
     for n in range(14, 0, -2):
         series = 1 - series * square / (n * (n + 1))
     return jnp.where(is_small, series, jnp.sin(far) / far)
@@ -61,7 +60,16 @@ acosh = unary(
     "acosh", with_slopes(jnp.arccosh, _acosh_slope), "Return the inverse hyperbolic cosines."
 )
 atanh = unary("atanh", jnp.arctanh, "Return the inverse hyperbolic tangents.")
-sinc = unary("sinc", _sinc, "Return `sin(pi * input) / (pi * input)`, and 1 at 0.")
+sinc = unary(
+    "sinc",
+    lambda x: _sine_ratio(math.pi * x),
+    "Return `sin(pi * input) / (pi * input)`, and 1 at 0.",
+)
+spherical_bessel_j0 = special_unary(
+    "spherical_bessel_j0",
+    lambda x: jnp.where(jnp.isinf(x), 0, _sine_ratio(x)),
+    "Return `sin(input) / input`, and 1 at 0.",
+)
 deg2rad = unary("deg2rad", jnp.deg2rad, "Convert degrees to radians.", accepts=ORDERED, linear=True)
 rad2deg = unary("rad2deg", jnp.rad2deg, "Convert radians to degrees.", accepts=ORDERED, linear=True)
 atan2 = binary(
