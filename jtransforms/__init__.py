@@ -8,15 +8,15 @@ from jtransforms import fft as fft
 from jtransforms import func as func
 from jtransforms import linalg as linalg
 from jtransforms import nn as nn
-from jtransforms import testing as testing
 from jtransforms import special as special
+from jtransforms import testing as testing
 from jtransforms.constants import *
 from jtransforms.core.grad_mode import *
 from jtransforms.core.view_func import ViewFunc as ViewFunc
 from jtransforms.func import *
 from jtransforms.ops.arithmetic import *
-from jtransforms.ops.calculus import *
 from jtransforms.ops.bessel import *
+from jtransforms.ops.calculus import *
 from jtransforms.ops.cdist import *
 from jtransforms.ops.choosing import *
 from jtransforms.ops.comparisons import *
@@ -25,10 +25,10 @@ from jtransforms.ops.creation import *
 from jtransforms.ops.diagonals import *
 from jtransforms.ops.einsum import *
 from jtransforms.ops.extrema import *
-from jtransforms.ops.gathering import *
-from jtransforms.ops.indexing import *
 from jtransforms.ops.gamma import *
+from jtransforms.ops.gathering import *
 from jtransforms.ops.gaussian import *
+from jtransforms.ops.indexing import *
 from jtransforms.ops.joining import *
 from jtransforms.ops.linalg.top_level import *
 from jtransforms.ops.logical import *
