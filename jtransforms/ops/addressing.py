@@ -25,6 +25,13 @@ def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return wrap(values.reshape(access.read(tensor), shape))
 
 
+def without_leading_ones(shape: Shape, rank: int) -> Shape:
+    """Drop leading sizes of 1 down to the given rank, as an assignment does with its value."""
+    while len(shape) > rank and shape[0] == 1:
+        shape = shape[1:]
+    return shape
+
+
 def along(dim: int, rank: int) -> Address:
     """Address as `gather` does: an index of the array's rank replaces one coordinate."""
     return Address((dim,), tuple(range(rank)), tuple((d, d) for d in range(rank) if d != dim))

@@ -272,3 +272,13 @@ def match_p(source: jax.Array, target: jax.Array) -> jax.Array:
         return search()
     places: jax.Array = lax.cond((source == target).all(), same_places, search)
     return places
+
+
+@primitive("slice_mask")
+def slice_mask_p(start: Any, stop: Any, *, size: int, step: int) -> jax.Array:
+    """Mark the entries that a slice takes of a dimension, by Python's rules for its bounds."""
+    bounds = (jnp.asarray(bound, int).reshape(()) for bound in (start, stop))
+    start, stop = (jnp.clip(jnp.where(at < 0, at + size, at), 0, size) for at in bounds)
+    places = jnp.arange(size)
+    inside: jax.Array = (places >= start) & (places < stop)
+    return inside if step == 1 else inside & ((places - start) % step == 0)

@@ -11,6 +11,7 @@ from jtransforms.core.layout import Layout, pointwise_strides
 from jtransforms.core.operator import Operand, operator, updating
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Shape
+from jtransforms.ops import selection
 from jtransforms.ops.addressing import (
     check_range,
     check_same_dtype,
@@ -18,9 +19,11 @@ from jtransforms.ops.addressing import (
     reshaped,
     scattered,
     set_places,
+    without_leading_ones,
 )
 from jtransforms.ops.index_kernels import Address, take_p
-from jtransforms.ops.subscripts import Subscript, is_mask, parse
+from jtransforms.ops.selection import Selection
+from jtransforms.ops.subscripts import Subscript, is_mask, is_unknown, parse
 from jtransforms.ops.writes import is_same_view
 
 __all__ = ["index_put"]
@@ -88,32 +91,55 @@ def _part_strides(view: Layout, part: _Part) -> Shape | None:
     return pointwise_strides(part.shape, [Layout(part.shape, strides, view.dtype), *layouts])
 
 
+def _is_deferred(subscript: Subscript) -> bool:
+    """Return whether the only advanced entry selects a number of entries that is not known."""
+    (_, entry), *others = subscript.advanced
+    return not others and (isinstance(entry, slice) or (is_mask(entry) and is_unknown(entry)))
+
+
 @operator(name="__getitem__")
 def getitem(input: Tensor, index: Any) -> Tensor:
     """Return `input[index]`: a view, unless the index holds a list, a mask or an index tensor."""
     subscript = parse(input, index)
     if not subscript.advanced:
         return subscript.view
+    if _is_deferred(subscript):
+        return selection.select(subscript.view, *subscript.advanced[0])
     part = _part("index", subscript)
     result, is_new = evaluate(take_p, (subscript.view, *part.indices), {"at": part.at})
     return wrap(result, _part_strides(subscript.view._layout, part), owned=is_new)
 
 
-def _without_leading_ones(value: Tensor, rank: int) -> Tensor:
-    shape = value._layout.shape
-    while len(shape) > rank and shape[0] == 1:
-        shape = shape[1:]
-    return reshaped(value, shape)
+def _fitted(name: str, value: Tensor, shape: Shape) -> Tensor:
+    given = without_leading_ones(value._layout.shape, len(shape))
+    shapes.check_broadcasts_to(name, given, shape)
+    return reshaped(value, given)
+
+
+def _goes_by_where(subscript: Subscript, value: Operand) -> bool:
+    """Return whether a write is a pass over the view, with no search for the selected places."""
+    if _is_deferred(subscript):
+        return True
+    view, ((dim, entry), *others) = subscript
+    if others or not is_mask(entry):
+        return False
+    if isinstance(value, Selection):
+        return True
+    # A search means a new kernel for each count, which pays only if it spares many large rows.
+    has_large_rows = view._layout.numel > max(64 * entry._layout.numel, 2**16)
+    return selection.is_uniform(view, dim, entry, value) and not has_large_rows
 
 
 def _assignment(name: str, subscript: Subscript, value: Operand, how: str) -> Update | Tensor:
     """Plan a write through index tensors, or return all of the view's new values."""
+    if _goes_by_where(subscript, value):
+        ((dim, entry),) = subscript.advanced
+        return selection.assigned(name, subscript.view, dim, entry, value, add=how == "sum")
     part = _part(name, subscript)
     if isinstance(value, Tensor):
         if value._layout.numel != 1:
             check_same_dtype(name, subscript.view, value)
-        value = _without_leading_ones(value, len(part.shape))
-        shapes.check_broadcasts_to(name, value._layout.shape, part.shape)
+        value = _fitted(name, value, part.shape)
     return scattered(subscript.view, value, part.indices, part.at, how)
 
 
@@ -131,8 +157,7 @@ def setitem(input: Tensor, index: Any, value: Operand) -> None:
     elif not isinstance(value, Tensor):
         access.write(target, value, "setitem")
     elif not is_same_view(target, value):
-        value = _without_leading_ones(value, target.ndim)
-        shapes.check_broadcasts_to("setitem", value._layout.shape, target._layout.shape)
+        value = _fitted("setitem", value, target._layout.shape)
         access.write(target, access.read(value), "setitem")
 
 

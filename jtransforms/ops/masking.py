@@ -15,10 +15,9 @@ from jtransforms.ops.index_kernels import match_p, rank_p, take_p
 choose_p = Pointwise("choose", jnp.where, masks=1, linear=True)
 
 
-def choose(mask: Tensor, selected: Operand, other: Operand) -> Tensor:
-    """Return `where(mask, selected, other)` in the dtype of the last tensor among the two."""
-    dtype = next(x.dtype for x in (other, selected) if isinstance(x, Tensor))
-    return choose_p.on(mask, selected, other, dtype=dtype)
+def choose(mask: Tensor, selected: Tensor, other: Operand) -> Tensor:
+    """Return `where(mask, selected, other)` in the dtype of `selected`."""
+    return choose_p.on(mask, selected, other, dtype=selected.dtype)
 
 
 def count_set(mask: Tensor) -> Tensor:

@@ -30,15 +30,16 @@ class Subscript(NamedTuple):
     advanced: Sequence[tuple[int, Any]] = ()
 
 
-def _is_unknown(bound: Any) -> bool:
-    return isinstance(bound, Tensor) and not checks.is_known(access.read(bound))
+def is_unknown(entry: Any) -> bool:
+    """Return whether an entry or a bound is a tensor whose contents are batched or traced."""
+    return isinstance(entry, Tensor) and not checks.is_known(access.read(entry))
 
 
 def _bound(bound: Any) -> Any:
     if type(bound) in _PLAIN_BOUNDS:
         return bound
     tensor = as_array_like(bound)
-    return tensor if _is_unknown(tensor) else shapes.as_size(bound)
+    return tensor if is_unknown(tensor) else shapes.as_size(bound)
 
 
 def _entry(entry: Any) -> Any:
@@ -71,9 +72,9 @@ def _entries(index: Any) -> Sequence[Any]:
     if isinstance(index, tuple):
         return index
     # As in PyTorch, a short list that holds more than numbers stands for a tuple.
-    if isinstance(index, list) and len(index) < 32:
-        if not all(isinstance(entry, (int, float, np.generic)) for entry in index):
-            return index
+    is_short = isinstance(index, list) and len(index) < 32
+    if is_short and not all(isinstance(entry, (int, float, np.generic)) for entry in index):
+        return tuple(index)
     return (index,)
 
 
