@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jtransforms.core import access, shapes
 from jtransforms.core.apply import Update, evaluate
-from jtransforms.core.layout import Layout, pointwise_strides
+from jtransforms.core.layout import Layout, pointwise_strides, view_strides
 from jtransforms.core.operator import Operand, operator, updating
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Shape
@@ -83,12 +83,14 @@ def _part_strides(view: Layout, part: _Part) -> Shape | None:
         return None
     places = part.at.places
     strides = part.at.part_shape(view.strides, (0,) * len(places))
-    after = len(part.shape) - places[-1] - 1
-    layouts = [
-        Layout(each.shape + (1,) * after, each.strides + (0,) * after, each.dtype)
-        for each in (index._layout for index in part.indices)
-    ]
-    return pointwise_strides(part.shape, [Layout(part.shape, strides, view.dtype), *layouts])
+    layouts = [Layout(part.shape, strides, view.dtype)]
+    for index in part.indices:
+        shape = (1,) * (places[-1] + 1 - index.ndim) + index._layout.shape
+        shape += (1,) * (len(part.shape) - len(shape))
+        steps = view_strides(index._layout, shape)
+        assert steps is not None  # only dimensions of size 1 were added
+        layouts.append(Layout(shape, steps, index.dtype))
+    return pointwise_strides(part.shape, layouts)
 
 
 def _is_deferred(subscript: Subscript) -> bool:

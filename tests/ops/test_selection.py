@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
-from support import assert_close, normal
 
 import jtransforms as jt
 import jtransforms.nn.functional as F
+from support import assert_close, normal
 
 BATCH = normal(3, 4, 3)
 
