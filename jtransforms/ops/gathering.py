@@ -66,7 +66,7 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
     if sparse_grad:
         raise NotImplementedError("gather: there are no sparse gradients; leave sparse_grad False")
     dim = shapes.wrap_dim(dim, input.ndim)
-    if not index._layout.numel:  # PyTorch accepts an empty index of any shape
+    if not index._layout.numel:  # PyTorch accepts an empty index of any shape and dtype
         return apply(take_p, reshaped(input, (input._layout.numel,)), index, at=_flat(index))
     check_integers("gather", index)
     check_fits("gather", index, input, "the input", dim)
@@ -177,9 +177,13 @@ def unravel_index(indices: Tensor, shape: Dims) -> tuple[Tensor, ...]:
         raise ValueError(f"unravel_index: the shape cannot have negative sizes, got {sizes}")
     if 0 in sizes and indices._layout.numel:
         raise RuntimeError(f"unravel_index: a tensor of shape {sizes} has no elements to index")
-    dtypes.fit_number(math.prod(sizes), dtypes.index_dtype())
     if not sizes:
         return ()
+    return unraveled(indices.long() % max(math.prod(sizes), 1), sizes)
+
+
+def unraveled(index: Tensor, shape: Shape) -> tuple[Tensor, ...]:
+    """Return the coordinates of flat indices, which count from the end if negative."""
     # The flat tensor is a view of the shaped one, so this locates its elements in their base.
-    view, base = ((math.prod(sizes),), (1,)), (sizes, dense_strides(sizes))
-    return apply_many(locate_p, 0, indices, at=_flat(indices), view=view, base=base)
+    view, base = ((math.prod(shape),), (1,)), (shape, dense_strides(shape))
+    return apply_many(locate_p, 0, index, at=_flat(index), view=view, base=base)

@@ -215,11 +215,15 @@ put_p.jvp = _put_jvp
 
 @primitive("locate")
 def locate_p(
-    offset: Any, *indices: jax.Array, at: Address, view: tuple[Shape, Shape], base: Any
+    offset: Any,
+    *indices: jax.Array,
+    at: Address,
+    view: tuple[Shape, Shape],
+    base: tuple[Shape, Shape],
 ) -> tuple[jax.Array, ...]:
     """Return the indices into a dense base of each element of a view's part.
 
-    `view` and `base` are each a shape and strides.
+    `view` and `base` are each a shape and strides. An index out of range stays out of range.
     """
     shape, strides = view
     coordinates = _coordinates(shape, indices, at)
@@ -229,7 +233,10 @@ def locate_p(
     windows = (dim for dim in range(len(part)) if dim not in at.places)
     for window, dim in zip(windows, at.free(len(shape)), strict=True):
         places += lax.broadcasted_iota(places.dtype, part, window) * strides[dim]
-    return tuple(places // stride % size for size, stride in zip(*base, strict=True))
+    first, *rest = (places // stride % size for size, stride in zip(*base, strict=True))
+    inside = [(c >= 0) & (c < shape[d]) for c, d in zip(coordinates, at.addressed, strict=True)]
+    is_valid = lax.broadcast_in_dim(jnp.stack(inside).all(0), part, at.places)
+    return jnp.where(is_valid, first, _FAR), *rest
 
 
 def _set_positions(mask: jax.Array, size: int, fill: Any) -> jax.Array:

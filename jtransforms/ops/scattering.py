@@ -20,7 +20,7 @@ from jtransforms.ops.addressing import (
     scattered,
     slices_of,
 )
-from jtransforms.ops.gathering import at_least_1d, check_fits, expanded, unravel_index
+from jtransforms.ops.gathering import at_least_1d, check_fits, expanded, unraveled
 from jtransforms.ops.index_kernels import Address, rank_p, take_p
 from jtransforms.ops.masking import choose, count_set
 
@@ -214,7 +214,7 @@ def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) 
     if index._layout.numel and not input._layout.numel:
         raise IndexError(f"put: cannot write into an empty tensor of shape {tuple(input.shape)}")
     check_range("put", index, input._layout.numel, 0, negative=True)
-    indices = unravel_index(index.long(), input._layout.shape) if input.ndim > 1 else (index,)
+    indices = unraveled(index, input._layout.shape) if input.ndim > 1 else (index,)
     at = Address(tuple(range(len(indices))), tuple(range(index.ndim)))
     source, how = reshaped(source, index._layout.shape), "sum" if accumulate else "set"
     return _on_vector(input, lambda target: scattered(target, source, indices, at, how))

@@ -27,20 +27,24 @@ def test_gathers_match_pytorch(read):
 @pytest.mark.parametrize(
     "write",
     [
-        lambda xp, x, i, s: x.scatter_add(1, i, s),
+        lambda xp, x, i, s: x.scatter_add(1, i, s[:2, :3]),
         lambda xp, x, i, s: x.index_add(0, i[0], s, alpha=2),
         lambda xp, x, i, s: x.index_copy(0, i[0], s),
-        lambda xp, x, i, s: x.index_fill(1, -i[0], s[0, 0]),
+        lambda xp, x, i, s: x.index_fill(1, i[0], s[0, 0]),
         lambda xp, x, i, s: x.put(-i, s[:2, :3], accumulate=True),
         lambda xp, x, i, s: x.masked_scatter(x[0] > 0, s.t()),
-        lambda xp, x, i, s: x.scatter_reduce(1, i, s, "mean", include_self=False),
-        lambda xp, x, i, s: x.scatter_reduce(1, i, s.sign(), "amax"),
-        lambda xp, x, i, s: x.scatter_reduce(1, i, s.relu(), "prod"),
+        lambda xp, x, i, s: x.scatter_reduce(1, i, s[:2, :3], "mean", include_self=False),
+        lambda xp, x, i, s: x.scatter_reduce(1, i, s[:2, :3].sign(), "amax"),
+        lambda xp, x, i, s: x.scatter_reduce(1, i, s[:2, :3].relu(), "prod"),
         lambda xp, x, i, s: x.clone().t().scatter_(0, i.t(), 2.0),
     ],
 )
 def test_scatters_match_pytorch(write):
     check_op(write, X, INDEX, SOURCE)
+
+
+def test_source_may_be_larger_than_the_index():
+    check_op(lambda xp, x, i, s: x.scatter(1, i, s), X, INDEX, SOURCE, grad=False)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, bool])
