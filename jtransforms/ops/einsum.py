@@ -7,6 +7,7 @@ import string
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from jtransforms.core import dtypes
 from jtransforms.core.apply import result_type
 from jtransforms.core.convert import to_tensor
 from jtransforms.core.operator import operator
@@ -118,8 +119,9 @@ def _einsum(equation: str, *operands: Tensor) -> Tensor:
     if factors:
         check_dtypes("einsum", *factors)
     dtype = result_type(*tensors)
-    if not dtype.category and any(label not in output for label in long):
-        dtype = result_type(*tensors, 0)  # sums of Booleans count
+    has_plain_sum = any(label not in output and long.count(label) == 1 for label in long)
+    if has_plain_sum and dtype.category < dtypes.FLOATING:
+        dtype = dtypes.index_dtype()  # as `sum` does
     return contract([converted(tensor, dtype) for tensor in tensors], labels, output)
 
 

@@ -170,7 +170,10 @@ ger = alias(outer, "ger")
 
 
 def _scaled_sum(product: jax.Array, term: jax.Array, alpha: jax.Array, beta: jax.Array) -> Any:
-    return alpha * product + beta * jnp.where(beta == 0, jnp.zeros_like(term), term)
+    def scaled(x: jax.Array, factor: jax.Array) -> jax.Array:
+        return factor * jnp.where(factor == 0, jnp.zeros_like(x), x)  # as in BLAS, 0 drops NaNs
+
+    return scaled(product, alpha) + scaled(term, beta)
 
 
 scaled_sum_p = Pointwise("scaled_sum", _scaled_sum, linear=True)

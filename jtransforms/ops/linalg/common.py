@@ -32,7 +32,7 @@ def check_matrix(name: str, A: Tensor, *, square: bool = False, halves: bool = F
             f"{' and hold square matrices' if square else ''}, got shape {shape}"
         )
     if not (dtype.is_floating_point or dtype.is_complex) or (dtype.itemsize < 4 and not halves):
-        raise RuntimeError(
+        raise (NotImplementedError if dtype.is_floating_point else RuntimeError)(
             f"{name}: expected a floating point or complex tensor"
             f"{'' if halves else ' of at least 32 bits'}, got {dtype}. Convert it with .float()."
         )

@@ -63,20 +63,21 @@ def _cholesky_tangent(tangent: jax.Array, factor: jax.Array, symmetrize: bool = 
     return mm(factor, jnp.tril(below, -1) + inner * identity(inner) / 2)
 
 
-@jax.custom_jvp
-def _cholesky(a: jax.Array) -> jax.Array:
-    return lax_linalg.cholesky(a, symmetrize_input=False)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _cholesky(a: jax.Array, upper: bool) -> jax.Array:
+    return lax_linalg.cholesky(adjoint(a) if upper else a, symmetrize_input=False)
 
 
 @_cholesky.defjvp
-def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    factor = _cholesky(*primals)
+def _(upper: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    factor = _cholesky(primals[0], upper)
     return factor, _cholesky_tangent(tangents[0], factor, symmetrize=True)
 
 
 @primitive("cholesky")
-def cholesky_p(a: jax.Array) -> jax.Array:
-    return _cholesky(a)
+def cholesky_p(a: jax.Array, *, upper: bool) -> jax.Array:
+    """The factor is lower-triangular, whichever triangle is read."""
+    return _cholesky(a, upper)
 
 
 split_derivatives(
@@ -85,7 +86,7 @@ split_derivatives(
 
 
 @primitive("cholesky_info", differentiable=False)
-def cholesky_info_p(a: jax.Array, factor: jax.Array) -> jax.Array:
+def cholesky_info_p(a: jax.Array, factor: jax.Array, *, upper: bool) -> jax.Array:
     """JAX reports a failure only as NaNs, so bisection finds the first minor that fails."""
     a, factor = jax.lax.stop_gradient((a, factor))
     size = a.shape[-1]
@@ -97,7 +98,8 @@ def cholesky_info_p(a: jax.Array, factor: jax.Array) -> jax.Array:
     def halve(bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         good, bad = bounds
         middle = (good + bad) // 2
-        failed = fails(_cholesky(jnp.where(orders <= middle[..., None, None], a, identity(a))))
+        minor = jnp.where(orders <= middle[..., None, None], a, identity(a))
+        failed = fails(_cholesky(minor, upper))
         return jnp.where(failed, good, middle), jnp.where(failed, middle, bad)
 
     bad = jnp.where(fails(factor), size, 0).astype(jnp.int32)
@@ -108,9 +110,8 @@ def cholesky_info_p(a: jax.Array, factor: jax.Array) -> jax.Array:
 def factor_cholesky(name: str, input: Tensor, upper: bool, check_errors: bool) -> CholeskyResult:
     """Do what `cholesky_ex` does, with `name` in its errors."""
     check_matrix(name, input, square=True)
-    source = input.mH if upper else input
-    factor = apply(cholesky_p, source)
-    info = apply(cholesky_info_p, source, factor)
+    factor = apply(cholesky_p, input, upper=bool(upper))
+    info = apply(cholesky_info_p, input, factor, upper=bool(upper))
     if check_errors:
         check_info(
             info,

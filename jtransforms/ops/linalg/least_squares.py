@@ -33,11 +33,13 @@ class LstsqResult(NamedTuple):
 
 def _significant(a: jax.Array, spectrum: jax.Array, atol: Any, rtol: Any) -> jax.Array:
     """Mark the singular values, or eigenvalues, that count as non-zero."""
+    if not a.size:  # nothing is compared, so the tolerances do not broadcast either
+        return spectrum != 0
     atol = jnp.asarray(0 if atol is None else atol, spectrum.dtype)
     if rtol is None:
         rtol = jnp.where(atol > 0, 0, float(jnp.finfo(spectrum.dtype).eps) * max(a.shape[-2:]))
     sizes = jnp.abs(spectrum)
-    cutoff = jnp.maximum(atol, jnp.asarray(rtol, sizes.dtype) * jnp.max(sizes, -1, initial=0))
+    cutoff = jnp.maximum(atol, jnp.asarray(rtol, sizes.dtype) * jnp.max(sizes, -1))
     return sizes > cutoff[..., None]
 
 
@@ -90,7 +92,7 @@ def _check_tolerances(name: str, input: Tensor, hermitian: bool, *tolerances: An
         is_tensor = isinstance(tolerance, Tensor)
         if tolerance.dtype.is_complex if is_tensor else isinstance(tolerance, complex):
             raise RuntimeError(f"{name}: a tolerance cannot be complex")
-        if is_tensor:
+        if is_tensor and 0 not in input.shape:
             shapes.broadcast(tolerance.shape, input.shape[:-2], name=name)
 
 
@@ -163,7 +165,7 @@ def lstsq(
             f"{name}: expected shapes (*, m, n) and (*, m, k) or (*, m), got {tuple(input.shape)} "
             f"and {tuple(b.shape)}"
         )
-    lead = shapes.broadcast(input.shape[:-2], columns.shape[:-2], name=name)
+    shapes.broadcast(input.shape[:-2], columns.shape[:-2], name=name)
     if rcond is not None and rcond < 0:  # LAPACK's way to ask for the machine's precision
         rcond = float(jnp.finfo(input.dtype.dtype).eps)
     rtol = 0.0 if driver == "gels" else rcond
@@ -180,8 +182,6 @@ def lstsq(
     return LstsqResult(
         solution.squeeze(-1) if is_vector else column_major(solution),
         residuals,
-        rank.new_zeros(0) if driver == "gels" else rank.expand(lead).contiguous(),
-        spectrum.expand(*lead, -1).contiguous()
-        if driver in _DRIVERS[2:]
-        else spectrum.new_zeros(0),
+        rank.new_zeros(0) if driver == "gels" else rank,
+        spectrum if driver in _DRIVERS[2:] else spectrum.new_zeros(0),
     )

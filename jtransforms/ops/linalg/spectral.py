@@ -96,7 +96,9 @@ def _hermitian_eigen(name: str, input: Tensor, triangle: str) -> tuple[Tensor, .
     check_matrix(name, input, square=True)
     if triangle not in ("L", "U", "l", "u"):
         raise RuntimeError(f"{name}: UPLO must be 'L' or 'U', got {triangle!r}")
-    return apply_many(eigh_p, input, lower=triangle in "Ll")
+    spectrum, vectors = apply_many(eigh_p, input, lower=triangle in "Ll")
+    check_spectrum(name, spectrum)
+    return spectrum, vectors
 
 
 @operator(namespace="linalg")
