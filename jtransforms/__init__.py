@@ -58,6 +58,10 @@ from jtransforms.ops.view_copies import *
 from jtransforms.ops.views import *
 from jtransforms.ops.writes import *
 from jtransforms.transforms.call_jax import call_jax as call_jax
+from jtransforms import utils as utils
+from jtransforms.transforms.control_flow import cond as cond
+from jtransforms.transforms.control_flow import scan as scan
+from jtransforms.transforms.control_flow import while_loop as while_loop
 from jtransforms.transforms.jit import jit as jit
 
 __version__ = "0.1.0"

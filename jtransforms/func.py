@@ -4,6 +4,7 @@ from jtransforms.ops.printing import debug_unwrap, dump_tensor
 from jtransforms.transforms.forward import jvp
 from jtransforms.transforms.functionalize import functionalize
 from jtransforms.transforms.jacobians import hessian, jacfwd, jacrev
+from jtransforms.transforms.linearize import linearize
 from jtransforms.transforms.reverse import grad, grad_and_value, vjp
 from jtransforms.transforms.vmap import vmap
 
@@ -17,6 +18,7 @@ __all__ = [
     "jacfwd",
     "jacrev",
     "jvp",
+    "linearize",
     "vjp",
     "vmap",
 ]

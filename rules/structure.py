@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jtransforms.core import values
+from jtransforms.core import conditions, values
 from jtransforms.core import view_kernels as kernels
 from jtransforms.core.batching import Pair, vectorize
 from jtransforms.core.primitive import Primitive
@@ -16,7 +16,7 @@ from . import families
 from .helpers import batch_rule, batch_size, bdim_to_front, ensure_bdim, pad_to_rank, skip_bdim
 
 families.unary(values.cast_p, values.conj_p, kernels.negate_p, kernels.as_real_p)
-families.pointwise(kernels.shift_offset_p)
+families.pointwise(kernels.shift_offset_p, conditions.choose_p)
 families.variadic_bdims(kernels.as_complex_p)
 families.along_dims(values.concatenate_p, kernels.unfold_p, kernels.unfold_scatter_p)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from jtransforms.core import chain as chains
-from jtransforms.core import dtypes, history, values, views
+from jtransforms.core import conditions, dtypes, history, values, views
 from jtransforms.core.batching import raise_escaped
 from jtransforms.core.chain import Chain
+from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.layout import Layout, overlaps_itself
 from jtransforms.core.primitive import Wrapper, is_concrete, shed
 from jtransforms.core.shapes import check_size
@@ -72,6 +73,26 @@ def peek(tensor: Tensor) -> Value:
     """Return a tensor's value for immediate use. Unless it is dropped again, call `share`."""
     storage = locate(tensor)
     storage.reads += 1
+    value = _replayed(tensor, storage) if tensor._chain or tensor._gate else contents(storage)
+    condition = state.condition
+    if condition is None or condition is storage.condition or not is_differentiated(value):
+        return value
+    with grad_mode(True, floor=0):  # no gradient leaves a branch for the examples that skip it
+        return conditions.select(condition.taken, value, history.detach(value))
+
+
+def is_differentiated(value: Value) -> bool:
+    """Return whether reverse mode tracks a value: ours, or JAX's as far as one can tell."""
+    test = history.may_be_tracked if state.region is None else history.is_tracked
+    return test(value, history.reverse_levels)
+
+
+def is_conditional(storage: Storage) -> bool:
+    """Return whether a write must reach only the examples that take the running branch."""
+    return state.condition not in (None, storage.condition) and not storage.is_entropy
+
+
+def _replayed(tensor: Tensor, storage: Storage) -> Value:
     value, chain = _through(tensor._gate, contents(storage)), tensor._chain
     if not chain:
         return value
@@ -149,7 +170,7 @@ def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) 
     )
     old = contents(storage)
     offsets = chains.state_of(chain)
-    ungated = gate is None or gate.history.value is None
+    ungated = (gate is None or gate.history.value is None) and not is_conditional(storage)
     if chain and ungated and not layout.mapped and _is_eager(old, value, *offsets):
         if _is_needle(storage, layout, chain) and chain is tensor._chain:
             chain = chains.restride(storage.layout, layout, gather=True)
@@ -161,6 +182,8 @@ def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) 
     storage.owned = False
     base = _through(gate, old)
     value = values.conform(value, shape, layout.dtype)
+    if state.condition is not None and is_conditional(storage):
+        value = conditions.select(state.condition.taken, value, chains.replay(base, chain))
     if is_faultable(storage) and not is_guarded:
         value = unless_faulted(chains.replay(base, chain), value)
     _store(name, tensor, storage, chains.write_back(base, chain, value), base, old)

@@ -102,7 +102,7 @@ class Update:
         target = self.target
         operands = [access.value_of(operand) for operand in self.operands]
         storage = access.locate(target)
-        is_whole = not target._chain and target._gate is None
+        is_whole = not target._chain and target._gate is None and not access.is_conditional(storage)
         if is_whole and all(map(is_concrete, (storage.value, *operands))) and not is_tracing():
             storage.check_writable(name, target._layout)
             kernel = self.op.compiled(self.static, donate=storage.can_donate)

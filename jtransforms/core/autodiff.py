@@ -46,6 +46,8 @@ jax.tree_util.register_pytree_node(TensorWrapper, _flatten, _unflatten)
 class DifferentiatingLevel(Level):
     """What reverse and forward mode share."""
 
+    can_stage = True
+
     @property
     def records(self) -> bool:
         """Whether operations are tracked right now."""
@@ -66,10 +68,11 @@ class GradLevel(DifferentiatingLevel):
     """A running `grad` or `vjp`. It records even inside an outer `no_grad`."""
 
     kind = "grad"
+    obeys_no_grad = True
 
     def __enter__(self) -> Self:
         self._outer_mode = state.grad_enabled, state.grad_floor
-        if not state.grad_enabled:
+        if not state.grad_enabled and self.obeys_no_grad:
             state.grad_enabled, state.grad_floor = True, self.serial
         return super().__enter__()
 
@@ -80,11 +83,11 @@ class GradLevel(DifferentiatingLevel):
     @property
     def records(self) -> bool:
         """Whether operations are tracked right now."""
-        return state.grad_enabled and self.serial >= state.grad_floor
+        return (state.grad_enabled and self.serial >= state.grad_floor) or not self.obeys_no_grad
 
     def signature(self) -> tuple[Any, ...]:
         """Return the kind, and whether an outer `no_grad` has silenced this level."""
-        return (self.kind, self.serial >= state.grad_floor)
+        return (self.kind, self.serial >= state.grad_floor, self.obeys_no_grad)
 
     def process(self, op: Primitive, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
         """Run the primitive on the unwrapped operands, and add a node to the tape."""

@@ -68,8 +68,11 @@ class VmapLevel(Level):
 
     kind = "vmap"
 
-    def __init__(self, size: int, randomness: str = "error") -> None:
+    def __init__(self, size: int, randomness: str = "error", first: Value = None) -> None:
         super().__init__()
+        #: Where these examples begin, if they are one chunk of a batch.
+        self.first = first
+        self.can_stage = first is None or randomness != "different"
         self.size = size
         self.randomness = randomness
 
@@ -79,7 +82,8 @@ class VmapLevel(Level):
 
     def example_indices(self) -> Value:
         """Return each example's position in the batch, as a 0-d value."""
-        return BatchedTensor(jax.lax.iota("int32", self.size), self, 0)
+        indices = jax.lax.iota("int32", self.size)
+        return BatchedTensor(indices if self.first is None else indices + self.first, self, 0)
 
     def unwrap(self, value: Value) -> Pair:
         """Take this level's wrapper off a value, if it is the outermost one."""

@@ -16,7 +16,7 @@ import numpy as np
 
 from jtransforms.core import constants
 from jtransforms.core.batching import BatchedTensor
-from jtransforms.core.primitive import innermost, wrappers
+from jtransforms.core.primitive import Primitive, innermost, wrappers
 from jtransforms.core.state import state, trace_state
 from jtransforms.core.types import Value
 
@@ -55,17 +55,22 @@ def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], me
     `is_bad` must act elementwise on NumPy and JAX arrays. A `{}` in the message shows the first
     bad element, as an integer when it was traced.
     """
-    array = innermost(value)
+    array, bad = innermost(value), None
+    if state.condition is not None:  # examples that skip the running branch cannot fail in it
+        judge = Primitive("check", lambda x, taken: (x, is_bad(x) & taken), differentiable=False)
+        array, bad = map(innermost, judge(value, state.condition.taken))
     if constants.is_constant(array):
         host = np.asarray(constants.evaluate(array))
-        bad = is_bad(host)
+        bad = is_bad(host) if bad is None else np.asarray(constants.evaluate(bad))
         if bad.any():
             raise error(message.replace("{}", str(host[bad][0])))
     elif array.size and state.region is not None and state.region.checks:
         flat = jax.lax.stop_gradient(array).ravel()
-        bad = is_bad(flat)
+        bad = is_bad(flat) if bad is None else bad.ravel()
         code = jnp.where(bad.any(), _code(error, message), 0)
-        record_fault(jnp.stack([code, flat[bad.argmax()].real]).astype(jnp.int32))
+        record_fault(
+            jnp.stack([code, flat[bad.argmax()].real.astype(code.dtype)]).astype(jnp.int32)
+        )
 
 
 def check_index(

@@ -28,7 +28,7 @@ def every_level(level: DifferentiatingLevel) -> bool:
 
 def reverse_levels(level: DifferentiatingLevel) -> bool:
     """Choose reverse mode."""
-    return isinstance(level, GradLevel)
+    return isinstance(level, GradLevel) and level.obeys_no_grad
 
 
 def silenced_levels(level: DifferentiatingLevel) -> bool:

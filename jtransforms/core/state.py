@@ -24,6 +24,8 @@ class Level:
     """One running transform. Use it as a context manager: leaving it kills all its wrappers."""
 
     kind: ClassVar[str]
+    #: Whether `signature` is all that a program traced under this level depends on.
+    can_stage = False
 
     def __init__(self) -> None:
         #: Unique, and greater than that of every enclosing level.

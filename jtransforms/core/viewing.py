@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from jtransforms.core import chain as chains
-from jtransforms.core import history, values, views
-from jtransforms.core.access import contents, locate, settle
+from jtransforms.core import values, views
+from jtransforms.core.access import contents, is_differentiated, locate, resolve, settle
 from jtransforms.core.checks import check
 from jtransforms.core.layout import Layout, dense_layout, dense_strides, extent
 from jtransforms.core.shapes import check_size
@@ -30,11 +30,8 @@ def _view(tensor: Tensor, layout: Layout, chain: chains.Chain) -> Tensor:
 def _is_recorded(tensor: Tensor) -> bool:
     """Return whether a replay of the view, after `no_grad` has ended, would be differentiated."""
     gate = tensor._gate
-    value = tensor._storage.value if gate is None else gate.history.value
-    test = history.may_be_tracked if state.region is None else history.is_tracked
-    if gate is None and state.region is not None:
-        value = contents(locate(tensor))
-    return value is not None and test(value, history.reverse_levels)
+    value = contents(locate(tensor) if gate is None else resolve(gate.history))
+    return value is not None and is_differentiated(value)
 
 
 def view_of(tensor: Tensor, *steps: Step, strides: Shape | None = None) -> Tensor:

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 
 from jtransforms.core import access, trees, values
 from jtransforms.core.errors import api_boundary
+from jtransforms.core.layout import Layout
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Shape
+from jtransforms.core.types import Shape, Value
 from jtransforms.transforms import differentiate
 from jtransforms.transforms.differentiate import Argnums
 from jtransforms.transforms.forward import push
@@ -23,18 +24,17 @@ from jtransforms.transforms.reverse import Recording
 from jtransforms.transforms.vmap import vmap
 
 
-def _unit_vectors(*, count: int, first: int, shape: Shape, dtype: Any) -> jax.Array:
-    return jnp.eye(count, math.prod(shape), -first, dtype).reshape(count, *shape)
+def _unit_vector(index: jax.Array, *, first: int, shape: Shape, dtype: Any) -> jax.Array:
+    return (jnp.arange(math.prod(shape)) == index - first).astype(dtype).reshape(shape)
 
 
-_unit_vectors_p = Primitive("unit_vectors", _unit_vectors)
+_unit_vector_p = Primitive("unit_vector", _unit_vector)
+_indices_p = Primitive("indices", lambda *, count: jnp.arange(count))
 
 
-def _basis(like: Tensor, count: int, first: int = 0) -> Tensor:
-    """Return `count` tensors like `like`, where those from `first` on are its unit vectors."""
-    return wrap(
-        _unit_vectors_p(count=count, first=first, shape=like._layout.shape, dtype=like.dtype.dtype)
-    )
+def _unit(index: Tensor, like: Layout, first: int = 0) -> Value:
+    """Return a basis vector, made where it is used so that a chunk never sees the whole basis."""
+    return _unit_vector_p(access.read(index), first=first, shape=like.shape, dtype=like.dtype.dtype)
 
 
 def _check_real(name: str, role: str, tensors: Sequence[Any]) -> None:
@@ -58,13 +58,19 @@ def _assemble(
 
 
 def jacrev(
-    func: Callable[..., Any], argnums: Argnums = 0, *, has_aux: bool = False
+    func: Callable[..., Any],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
 ) -> Callable[..., Any]:
     """Return a function that gives the Jacobian of `func` by reverse mode.
 
     Each block has the output's shape followed by the input's. It suits few outputs and many
-    inputs. See `grad` for `argnums` and `has_aux`.
+    inputs. `chunk_size` computes that many rows at a time. See `grad` for `argnums` and `has_aux`.
     """
+    if chunk_size is not None and chunk_size < 1:
+        raise ValueError(f"jacrev: chunk_size must be None or greater than 0, got {chunk_size}")
 
     @api_boundary
     @functools.wraps(func, updated=())
@@ -77,16 +83,18 @@ def jacrev(
         outputs = recording.outcome.outputs
         _check_real("jacrev", "outputs", outputs)
 
-        def rows(output: Tensor) -> list[Tensor]:
+        def rows(position: int, like: Layout) -> list[Tensor]:
             # One output at a time: zero cotangents for the others could make NaNs.
-            def row(unit: Tensor) -> list[Tensor]:
-                alone = iter([access.read(unit)])
-                return recording.pull([next(alone, None) if o is output else None for o in outputs])
+            def row(index: Tensor) -> list[Tensor]:
+                unit = _unit(index, like)
+                return recording.pull(
+                    [unit if i == position else None for i in range(len(outputs))]
+                )
 
-            blocks = vmap(row)(_basis(output, output._layout.numel))
-            return [_reshaped(block, output.shape + block.shape[1:]) for block in blocks]
+            blocks = vmap(row, chunk_size=chunk_size)(wrap(_indices_p(count=like.numel)))
+            return [_reshaped(block, like.shape + tuple(block.shape[1:])) for block in blocks]
 
-        blocks = [rows(output) for output in outputs]
+        blocks = [rows(position, output._layout) for position, output in enumerate(outputs)]
         result = _assemble(blocks, recording.outcome.structure, recording.structure, argnums)
         return (result, recording.outcome.aux) if has_aux else result
 
@@ -117,18 +125,20 @@ def jacfwd(
         shapes = [tensor.shape for tensor in inputs]
         output_structures = []
 
-        def column(*units: Tensor) -> tuple[list[Tensor], Any]:
+        def column(index: Tensor) -> tuple[list[Tensor], Any]:
+            units = [
+                wrap(_unit(index, x._layout, at)) for x, at in zip(inputs, bounds, strict=False)
+            ]
             tangents = trees.unflatten(structure, units)
             outcome, pushed = push("jacfwd", partial, primals, tangents, others, has_aux)
             _check_real("jacfwd", "outputs", pushed)
             output_structures.append(outcome.structure)
             return pushed, outcome.aux
 
-        basis = [
-            _basis(tensor, bounds[-1], first) for tensor, first in zip(inputs, bounds, strict=False)
-        ]
         is_shared = randomness != "different"
-        columns, aux = vmap(column, 0, (-1, None if is_shared else 0), randomness)(*basis)
+        columns, aux = vmap(column, 0, (-1, None if is_shared else 0), randomness)(
+            wrap(_indices_p(count=bounds[-1]))
+        )
         blocks = [
             [
                 _reshaped(stacked[..., start:stop], stacked.shape[:-1] + shape)

@@ -22,14 +22,20 @@ class Recording:
     """One call of a function, with the tape that leads back to its inputs."""
 
     def __init__(
-        self, name: str, func: Callable[..., Any], primals: Any, others: Any, has_aux: bool
+        self,
+        name: str,
+        func: Callable[..., Any],
+        primals: Any,
+        others: Any,
+        has_aux: bool,
+        level: type[GradLevel] = GradLevel,
     ) -> None:
         tensors, self.structure = differentiate.differentiable_leaves(name, primals)
         self.specs = [Spec(tensor._layout.shape, tensor.dtype.dtype) for tensor in tensors]
         self._inputs = [Node() for _ in tensors]
         edges = [(node, 0) for node in self._inputs]
         self.outcome = differentiate.run(
-            name, GradLevel(), func, (tensors, self.structure), edges, others, has_aux
+            name, level(), func, (tensors, self.structure), edges, others, has_aux
         )
 
     def pull(self, cotangents: Sequence[Value]) -> list[Tensor]:

@@ -14,6 +14,7 @@ from jtransforms.core.primitive import wrappers
 from jtransforms.core.rebatch import remove_batch
 from jtransforms.core.tensor import Tensor, handle, wrap
 from jtransforms.core.types import Value
+from jtransforms.transforms.chunking import Stacked, in_chunks
 
 RANDOMNESS = ("error", "same", "different")
 
@@ -28,6 +29,8 @@ def vmap(
     in_dims: Any = 0,
     out_dims: Any = 0,
     randomness: str = "error",
+    *,
+    chunk_size: int | None = None,
 ) -> Callable[..., Any]:
     """Return a function that maps `func` over a dimension of its arguments.
 
@@ -40,7 +43,10 @@ def vmap(
             An entry is an integer, `None` for a shared argument, or a pytree of those.
         out_dims: Where the batch goes in each result. `None` is for results that have none.
         randomness: Whether random draws are an "error", the "same" or "different" for each example.
+        chunk_size: Map this many examples at a time, to bound memory. The results are the same.
     """
+    if chunk_size is not None and chunk_size < 1:
+        raise ValueError(f"vmap: chunk_size must be None or greater than 0, got {chunk_size}")
     if randomness not in RANDOMNESS:
         raise RuntimeError(f"vmap: randomness must be one of {RANDOMNESS}, got {randomness!r}")
     name = f"vmap({name_of(func)})"
@@ -52,16 +58,23 @@ def vmap(
     def mapped(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = trees.flatten(args)
         dims = _input_dims(name, in_dims, leaves, structure)
-        with VmapLevel(_batch_size(name, leaves, dims), randomness) as level:
-            examples = [
-                leaf
-                if dim is None
-                else viewing.view_of(leaf, views.batch(depth=level.depth, dim=dim))
-                for leaf, dim in zip(leaves, dims, strict=True)
-            ]
-            return _stack_outputs(
-                name, level, func(*trees.unflatten(structure, examples), **kwargs), out_dims
-            )
+        size = _batch_size(name, leaves, dims)
+
+        def run(given: list[Any], size: int, first: Value = None) -> Stacked:
+            with VmapLevel(size, randomness, first) as level:
+                examples = [
+                    x
+                    if dim is None
+                    else viewing.view_of(x, views.batch(depth=level.depth, dim=dim))
+                    for x, dim in zip(given, dims, strict=True)
+                ]
+                result = func(*trees.unflatten(structure, examples), **kwargs)
+                return _stack_outputs(name, level, result, out_dims)
+
+        if chunk_size is not None and chunk_size < size:
+            return in_chunks(run, leaves, dims, size, chunk_size)
+        outputs, _, output_structure = run(leaves, size)
+        return trees.unflatten(output_structure, outputs)
 
     return mapped
 
@@ -118,7 +131,7 @@ def _is_batched(value: Value, level: VmapLevel) -> bool:
     return any(isinstance(w, BatchedTensor) and w.level is level for w in wrappers(value))
 
 
-def _stack_outputs(name: str, level: VmapLevel, result: Any, out_dims: Any) -> Any:
+def _stack_outputs(name: str, level: VmapLevel, result: Any, out_dims: Any) -> Stacked:
     outputs, structure = trees.flatten(result)
     if structure is None and isinstance(out_dims, (tuple, list)) and len(out_dims) == 1:
         (out_dims,) = out_dims
@@ -129,7 +142,11 @@ def _stack_outputs(name: str, level: VmapLevel, result: Any, out_dims: Any) -> A
             f"{trees.describe(structure)}"
         )
     stacked = [_stack(name, level, output, dim) for output, dim in zip(outputs, dims, strict=True)]
-    return trees.unflatten(structure, stacked)
+    places = [
+        None if x is None or dim is None else dim % x.ndim
+        for x, dim in zip(stacked, dims, strict=True)
+    ]
+    return stacked, places, structure
 
 
 def _stack(name: str, level: VmapLevel, output: Any, dim: int | None) -> Any:

@@ -1,1 +1,3 @@
 """Utilities, under the names that `torch.utils` gives them."""
+
+from jtransforms.utils import checkpoint as checkpoint

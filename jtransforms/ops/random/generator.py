@@ -61,13 +61,19 @@ def _seeded(seed: int) -> jax.Array:
     return jnp.asarray(np.array(divmod(seed % 2**64, 2**32) * 2, np.uint32))
 
 
+def _new_state(seed: int) -> Tensor:
+    words = wrap(_seeded(seed))
+    words._storage.is_entropy = True
+    return words
+
+
 class Generator:
     """A stream of random numbers. Its draws differ from those that PyTorch makes for a seed."""
 
     def __init__(self, device: Any = "cpu") -> None:
         #: Draws do not depend on it: one generator serves tensors on any device.
         self.device = devices.device(device)
-        self._words: Tensor | None = wrap(_seeded(_NEW_SEED))
+        self._words: Tensor | None = _new_state(_NEW_SEED)
 
     @property
     def _state(self) -> Tensor:
@@ -157,7 +163,7 @@ class _DefaultGenerator(Generator):
         with _lock:
             if self._words is None:
                 with jax.core.eval_context():
-                    words = wrap(_seeded(secrets.randbits(64)))
+                    words = _new_state(secrets.randbits(64))
                 # It counts as older than any transform that happens to be running.
                 words._storage.born, words._storage.region = 0, None
                 self._words = words

@@ -78,5 +78,8 @@ def components(value: Value, depth: int) -> list[Value]:
 
 def can_stage() -> bool:
     """Return whether a function can be traced here, rather than run as it is."""
-    is_known = all(level.kind in ("vmap", "grad", "jvp") for level in state.levels)
-    return is_known and state.recorder is None and state.condition is None
+    return (
+        all(level.can_stage for level in state.levels)
+        and state.recorder is None
+        and state.condition is None
+    )

@@ -1,0 +1,74 @@
+"""Activation checkpointing: reverse mode keeps a function's inputs, and runs it again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jtransforms.core.autodiff import GradLevel
+from jtransforms.core.errors import api_boundary
+from jtransforms.core.state import state
+from jtransforms.core.tape import Backward
+from jtransforms.core.types import Value
+from jtransforms.transforms.staging import calls
+from jtransforms.transforms.staging.encoding import Encoder
+from jtransforms.transforms.staging.packing import Packer, can_stage, components, unpack
+from jtransforms.transforms.staging.program import Inputs, Program
+
+
+@dataclass
+class _Recompute:
+    """Gets a level's saved values by running the program again, and then walks back."""
+
+    program: Program
+    depth: int
+
+    def __call__(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> Sequence[Value]:
+        packer = Packer()
+        for value in saved:
+            packer.pack(value)
+        # Without the barrier, XLA would merge the two runs and keep the values after all.
+        given, cotangents = jax.lax.optimization_barrier((packer.leaves, list(cotangents)))
+        program, tape = self.program, self.program.tapes[self.depth]
+        leaves = program.leaves_after(given, program.pure(*given))
+        edges = program.record(leaves, packer.edges, below=self.depth)
+        return tape.template.pull([unpack(form, leaves, edges) for form in tape.saved], cotangents)
+
+
+@api_boundary
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """Return `function(*args, **kwargs)`, recomputing its intermediate values in the backward pass.
+
+    The function is traced, as by `jit`. Its writes happen once, and the recomputation draws the same
+    random numbers. Both of PyTorch's `use_reentrant` variants mean this one mechanism.
+    """
+    if not preserve_rng_state:
+        raise NotImplementedError(
+            "checkpoint always repeats the same draws: leave preserve_rng_state on"
+        )
+    if not can_stage() or not any(isinstance(x, GradLevel) and x.records for x in state.levels):
+        return function(*args, **kwargs)
+    encoder = Encoder(is_input=True)
+    form = encoder.tree((args, kwargs))
+    inputs = Inputs(list(encoder.storages), encoder.values)
+    program = calls.trace("checkpoint", function, form, inputs, checks=True)
+    bound = program.bind(inputs)
+    assert bound is not None
+    held = [storage.value for storage in bound.storages]
+    entering = [*held[: len(inputs.storages)], *inputs.values, *held[len(inputs.storages) :]]
+
+    def node_for(depth: int) -> tuple[Backward, tuple[Value, ...]]:
+        return _Recompute(program, depth), tuple(
+            x for value in entering for x in components(value, depth)
+        )
+
+    return calls.call(program, bound, encoder, compile=False, node_for=node_for)

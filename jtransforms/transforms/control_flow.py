@@ -1,0 +1,202 @@
+"""`cond`, `while_loop` and `scan`: control flow that compiles, under every transform."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jtransforms.core import access, checks, conditions, convert, history, trees, values
+from jtransforms.core.batching import BatchedTensor
+from jtransforms.core.errors import api_boundary
+from jtransforms.core.primitive import innermost, wrappers
+from jtransforms.core.shapes import wrap_dim
+from jtransforms.core.tensor import wrap
+from jtransforms.core.types import Value
+from jtransforms.transforms.staging.bodies import Values
+from jtransforms.transforms.staging.branches import branch
+from jtransforms.transforms.staging.loops import GO, Schedule, loop
+
+
+def _is_batched(value: Value) -> bool:
+    return any(isinstance(wrapper, BatchedTensor) for wrapper in wrappers(value))
+
+
+def _predicate(name: str, predicate: Any) -> Value:
+    tensor = convert.to_tensor(predicate)
+    if tensor._layout.numel != 1:
+        raise RuntimeError(
+            f"{name}: the predicate must have one element, got shape {tuple(tensor.shape)}. Reduce it "
+            "with .any() or .all(), or choose for each element with jt.where."
+        )
+    return values.reshape(values.cast(access.read(tensor), bool), ())
+
+
+def _unpacked(tree: Any) -> tuple[list[Value], trees.Structure]:
+    """Return the values in a pytree of tensors, arrays and numbers."""
+    leaves, structure = trees.flatten(tree, none_is_leaf=False)
+    return [history.copy_of(convert.to_value(leaf)) for leaf in leaves], structure
+
+
+def _packed(structure: trees.Structure, items: Values) -> Any:
+    return trees.unflatten(structure, [wrap(items[i]) for i in range(trees.leaf_count(structure))])
+
+
+def _like(
+    name: str, roles: str, tree: Any, model: Sequence[Value], structure: trees.Structure
+) -> Values:
+    """Return a pytree's values, which must match earlier ones in structure, shapes and dtypes."""
+    leaves = trees.flatten_like(tree, structure)
+    if leaves is None:
+        raise RuntimeError(
+            f"{name}: {roles} must have one structure, got {trees.describe(structure)} and "
+            f"{trees.describe(trees.flatten(tree)[1])}"
+        )
+    found = _unpacked(leaves)[0]
+    types = [[f"{v.dtype}{list(v.shape)}" for v in side] for side in (model, found)]
+    if types[0] != types[1]:
+        raise RuntimeError(
+            f"{name}: {roles} must agree in shapes and dtypes, got {', '.join(types[0])} and "
+            f"{', '.join(types[1])}"
+        )
+    return dict(enumerate(found))
+
+
+@api_boundary
+def cond(
+    pred: Any,
+    true_fn: Callable[..., Any],
+    false_fn: Callable[..., Any],
+    operands: Sequence[Any] = (),
+) -> Any:
+    """Return `true_fn(*operands)` if `pred` holds, and else `false_fn(*operands)`.
+
+    The branches may close over tensors and write to them. They return new tensors, which must agree
+    in structure, shapes and dtypes. Under `vmap`, each example takes its own branch: both run, and
+    the one not taken leaves no trace in that example's values, writes or gradients.
+    """
+    if not isinstance(operands, (tuple, list)):
+        raise TypeError(f"cond: operands must be a tuple, got {type(operands).__name__}")
+    predicate = pred if isinstance(pred, bool) else _predicate("cond", pred)
+    if isinstance(predicate, bool) or checks.is_known(predicate):
+        holds = predicate if isinstance(predicate, bool) else checks.to_host(predicate, "", "")
+        found, structure = _unpacked((true_fn if holds else false_fn)(*operands))
+        return _packed(structure, dict(enumerate(found)))
+    first: list[Any] = []
+
+    def side(index: int) -> Values:
+        if index:
+            return _like("cond", "the results of both branches", false_fn(*operands), *first)
+        first[:] = _unpacked(true_fn(*operands))
+        return dict(enumerate(first[0]))
+
+    if _is_batched(predicate):
+        with conditions.only_where(predicate):
+            chosen = side(0)
+        with conditions.only_where(conditions.select(predicate, False, True)):
+            other = side(1)
+        result = {key: conditions.select(predicate, chosen[key], other[key]) for key in chosen}
+    else:
+        result = branch(innermost(predicate), side)
+    return _packed(first[1], result)
+
+
+@api_boundary
+def while_loop(
+    cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried_inputs: Sequence[Any]
+) -> tuple[Any, ...]:
+    """Repeat `carried = body_fn(*carried)` while `cond_fn(*carried)` holds, and return `carried`.
+
+    The carried tensors pass by value, and keep their shapes and dtypes. Both functions may close over
+    tensors and write to them. Under `vmap`, each example stops after its own number of steps. Forward
+    mode works; reverse mode raises, and needs `scan`.
+    """
+    if not isinstance(carried_inputs, (tuple, list)):
+        raise TypeError(
+            f"while_loop: carried_inputs must be a tuple, got {type(carried_inputs).__name__}"
+        )
+    start, structure = _unpacked(tuple(carried_inputs))
+
+    def test(carried: Values) -> Value:
+        return _predicate("while_loop", cond_fn(*_packed(structure, carried)))
+
+    def advance(carried: Values) -> Values:
+        result = body_fn(*_packed(structure, carried))
+        result = result if isinstance(result, (tuple, list)) else (result,)
+        after = _like(
+            "while_loop", "the carried inputs and the body's results", result, start, structure
+        )
+        return after | {GO: test(after)}
+
+    def step(carried: Values, _: Values) -> tuple[Values, Values]:
+        go = carried[GO]
+        if not _is_batched(go):
+            return advance(carried), {}
+        with conditions.only_where(go):
+            after = advance(carried)
+        return {key: conditions.select(go, value, carried[key]) for key, value in after.items()}, {}
+
+    carry: Values = dict(enumerate(start))
+    carry[GO] = conditions.if_taken(test(carry))
+    result: tuple[Any, ...] = _packed(
+        structure, loop("while_loop", Schedule(None), step, carry, {})[0]
+    )
+    return result
+
+
+@api_boundary
+def scan(
+    combine_fn: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    *,
+    dim: int = 0,
+    reverse: bool = False,
+    length: int | None = None,
+) -> tuple[Any, Any]:
+    """Run `carry, y = combine_fn(carry, x)` for each `x` along a dimension of `xs`.
+
+    Returns the last carry, and the `y`s stacked along dimension 0. The carry passes by value, and
+    keeps its shapes and dtypes. The function may write to `x` and to tensors that it closes over.
+
+    Args:
+        combine_fn: One step. The carry, `x` and `y` are pytrees of tensors, or `None`.
+        init: The first carry.
+        xs: What to scan over, or `None` with a `length`.
+        dim: The dimension of each tensor in `xs` to scan over.
+        reverse: Whether to go from the last entry to the first. The `y`s keep the order of `xs`.
+        length: The number of steps.
+    """
+    start, structure = _unpacked(init)
+    leaves, x_structure = trees.flatten(xs, none_is_leaf=False)
+    sequences = [convert.to_tensor(leaf) for leaf in leaves]
+    if any(not sequence.ndim for sequence in sequences):
+        raise ValueError("scan: cannot scan over a 0-d tensor. Close over it instead.")
+    sequences = [sequence.movedim(wrap_dim(dim, sequence.ndim), 0) for sequence in sequences]
+    lengths = {len(sequence) for sequence in sequences} | (
+        {length} if length is not None else set()
+    )
+    if len(lengths) != 1:
+        raise ValueError(
+            f"scan: xs and length must give one number of steps, got {sorted(lengths)}"
+        )
+    y_structure: list[trees.Structure] = []
+
+    def step(carried: Values, x: Values) -> tuple[Values, Values]:
+        slices = [wrap(x[i]) for i in range(len(sequences))]
+        arguments = trees.unflatten(x_structure, [part.view(part.shape) for part in slices])
+        result = combine_fn(_packed(structure, carried), arguments)
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise RuntimeError("scan: combine_fn must return a pair (carry, y); y may be None")
+        y, *y_structure[:] = _unpacked(result[1])
+        written = {
+            ("x", i): access.read(part) for i, part in enumerate(slices) if part._storage.version
+        }
+        after = _like("scan", "init and the carry", result[0], start, structure)
+        return after, dict(enumerate(y)) | written
+
+    given: Values = dict(enumerate(_unpacked(sequences)[0]))
+    final, ys = loop("scan", Schedule(lengths.pop(), reverse), step, dict(enumerate(start)), given)
+    for i, sequence in enumerate(sequences):
+        if ("x", i) in ys:
+            access.write(sequence, ys["x", i], "scan")
+    return _packed(structure, final), _packed(y_structure[0], ys)

@@ -1,0 +1,5 @@
+"""Activation checkpointing."""
+
+from jtransforms.transforms.checkpoint import checkpoint
+
+__all__ = ["checkpoint"]
