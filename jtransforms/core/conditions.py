@@ -13,14 +13,14 @@ from jtransforms.core.state import Condition, state
 from jtransforms.core.types import Value
 
 
-@primitive("choose", linear=True)
-def choose_p(predicate: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
+@primitive("select_value", linear=True)
+def select_p(predicate: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
     return jnp.where(predicate, chosen, other)
 
 
 def select(predicate: Value, chosen: Value, other: Value) -> Value:
     """Return one of two values of one shape and dtype. The other puts no NaN into a derivative."""
-    return choose_p(predicate, chosen, other)
+    return select_p(predicate, chosen, other)
 
 
 def if_taken(flag: Value) -> Value:
