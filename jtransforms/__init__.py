@@ -10,6 +10,7 @@ from jtransforms import linalg as linalg
 from jtransforms import nn as nn
 from jtransforms import special as special
 from jtransforms import testing as testing
+from jtransforms import utils as utils
 from jtransforms.constants import *
 from jtransforms.core.grad_mode import *
 from jtransforms.core.view_func import ViewFunc as ViewFunc
@@ -58,7 +59,6 @@ from jtransforms.ops.view_copies import *
 from jtransforms.ops.views import *
 from jtransforms.ops.writes import *
 from jtransforms.transforms.call_jax import call_jax as call_jax
-from jtransforms import utils as utils
 from jtransforms.transforms.control_flow import cond as cond
 from jtransforms.transforms.control_flow import scan as scan
 from jtransforms.transforms.control_flow import while_loop as while_loop
