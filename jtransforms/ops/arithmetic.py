@@ -9,12 +9,21 @@ import jax.numpy as jnp
 
 from jtransforms.core import access, checks, dtypes
 from jtransforms.core.apply import result_type
+from jtransforms.core.derivatives import Pullback, pushforward
 from jtransforms.core.dtypes import BOOLEAN, FLOATING, INTEGRAL, DType
 from jtransforms.core.operator import METHODS, Operand, alias, attach, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Number
-from jtransforms.ops.elementwise import NUMERIC, POINTWISE, REAL, Pointwise, binary, unary
+from jtransforms.core.types import Number, Spec
+from jtransforms.ops.elementwise import (
+    NUMERIC,
+    POINTWISE,
+    REAL,
+    Pointwise,
+    binary,
+    unary,
+    with_slopes,
+)
 
 __all__ = [
     "add", "addcdiv", "addcmul", "div", "divide", "floor_divide", "fmod", "gcd", "lcm", "lerp",
@@ -32,9 +41,14 @@ def _floor_divide(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where(y == 0, x / y, jnp.where(floored == 0, jnp.copysign(0, x / y), floored))
 
 
+def exact_quotient(x: jax.Array, y: jax.Array) -> jax.Array:
+    """Divide, in a kernel. XLA would multiply by a broadcast divisor's rounded reciprocal."""
+    x, y = jnp.broadcast_arrays(x, y)
+    return jax.lax.div(x, jax.lax.optimization_barrier(y))
+
+
 def _trunc_divide(x: jax.Array, y: jax.Array) -> jax.Array:
-    quotient = jax.lax.div(*jnp.broadcast_arrays(x, y))
-    return quotient if jnp.issubdtype(x.dtype, jnp.integer) else jnp.trunc(quotient)
+    return jnp.trunc(exact_quotient(*jax.lax.stop_gradient((x, y))))
 
 
 def _gcd(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -68,6 +82,17 @@ addcmul_p = Pointwise("addcmul", lambda x, a, b, value: x + value * a * b, accep
 addcdiv_p = Pointwise("addcdiv", lambda x, a, b, value: x + value * a / b)
 lerp_p = Pointwise("lerp", _lerp, accepts=(FLOATING, dtypes.COMPLEX))
 
+# JAX's slope in the divisor squares it first, so `0 / 1e-30` would have a NaN gradient. A twin
+# supplies the derivatives, which leaves the division itself one plain operation in a jaxpr.
+_divide = with_slopes(
+    jnp.true_divide, lambda t, _, x, y: t / y, lambda t, _, x, y: t * -(x / y / y)
+)
+sloped_div_p = Pointwise("sloped_div", _divide)
+div_p.vjp = lambda xs, gs, wanted, dtype: Pullback(sloped_div_p, {"dtype": dtype}, wanted)(xs, gs)
+div_p.jvp = lambda xs, ts, dtype: pushforward(
+    sloped_div_p, xs, ts, [Spec((), dtype)], {"dtype": dtype}
+)
+
 mul = binary("mul", jnp.multiply, "Return `input * other`.", dunder="mul", multilinear=True)
 neg = unary(
     "neg", jnp.negative, "Return `-input`.", Promotion.DEFAULT,
@@ -98,7 +123,9 @@ def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
 
 
 def _is_boolean(operand: Any) -> bool:
-    return operand.dtype is dtypes.bool if isinstance(operand, Tensor) else type(operand) is bool
+    if isinstance(operand, Tensor):
+        return operand._layout.dtype is dtypes.bool
+    return type(operand) is bool
 
 
 @operator(inplace=True, dunder="sub", tags=POINTWISE)
@@ -200,8 +227,9 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """Return `input + weight * (end - input)`."""
     for name, operand in (("end", end), ("weight", weight)):
-        must_match = isinstance(operand, Tensor) and (name == "end" or operand.ndim > 0)
-        if must_match and isinstance(operand, Tensor) and operand.dtype != input.dtype:
+        if not isinstance(operand, Tensor) or (name == "weight" and operand.ndim == 0):
+            continue
+        if operand.dtype != input.dtype:
             raise RuntimeError(
                 f"lerp: expected dtype {input.dtype} for `{name}`, but got {operand.dtype}. "
                 "Convert it with .to()."

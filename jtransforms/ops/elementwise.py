@@ -73,6 +73,8 @@ class Pointwise(Primitive):
     def on(self, *operands: Any, dtype: DType | None = None, **static: Any) -> Tensor:
         """Apply the primitive to tensors, numbers and `None`s. `dtype` overrides the promotion."""
         if dtype is None:
+            if not static and (quick := self._on_alike(operands)) is not None:
+                return quick
             dtype = self.promotion.apply(result_type(*operands[self.masks :]))
         if dtype.category not in self.accepts:
             raise NotImplementedError(
@@ -92,6 +94,28 @@ class Pointwise(Primitive):
         result, is_new = evaluate(self, given, static)
         strides = None if is_plain else pointwise_strides(result.shape, layouts)
         return wrap(result, strides, owned=is_new)
+
+    def _on_alike(self, operands: tuple[Any, ...]) -> Tensor | None:
+        """Take the short way, if the operands are real numbers and floats of one contiguous layout.
+
+        Nothing is then left to promote or to broadcast.
+        """
+        layout, given = None, []
+        for operand in operands:
+            kind = type(operand)
+            if kind is Tensor and (layout is None or operand._layout is layout):
+                layout = operand._layout
+                given.append(operand)
+            elif kind is float or kind is int:
+                given.append(float(operand))
+            else:
+                return None
+        if layout is None or not (layout.plain and layout.dtype.is_floating_point):
+            return None
+        if self.masks or FLOATING not in self.accepts:
+            return None
+        result, is_new = evaluate(self, given, {"dtype": layout.dtype.dtype})
+        return wrap(result, owned=is_new)
 
 
 def with_slopes(

@@ -29,10 +29,10 @@ def _hurwitz(s: jax.Array, q: jax.Array) -> jax.Array:
     starts = jnp.stack([jnp.where(is_reflected, q - floor, q), jnp.ceil(q) - q, 1 - q])
     upward, downward, beyond = jax.lax.zeta(jnp.broadcast_to(s, starts.shape), starts)
     total = jnp.where(is_reflected, upward + (1 - 2 * (s % 2)) * (downward - beyond), upward)
+    # From here on the first term is all that counts, and XLA's correction terms overflow.
+    total = jnp.where((q == math.inf) | (q > 0) & (s > 1000 * (q + 1)), q**-s, total)
     is_pole = (s == 1) | (q <= 0) & (q == floor)
-    return jnp.where(
-        s >= 1, jnp.where(is_pole, math.inf, jnp.where(q == math.inf, 0, total)), math.nan
-    )
+    return jnp.where(s >= 1, jnp.where(is_pole, math.inf, total), math.nan)
 
 
 def _no_slope(*_: jax.Array) -> jax.Array:

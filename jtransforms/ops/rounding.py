@@ -12,6 +12,7 @@ from jtransforms.core.dtypes import FLOATING
 from jtransforms.core.operator import alias, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
+from jtransforms.ops.arithmetic import exact_quotient
 from jtransforms.ops.elementwise import (
     POINTWISE,
     REAL,
@@ -45,9 +46,9 @@ nextafter = binary(
 
 
 def _round_to(x: jax.Array, scale: jax.Array, *, is_coarse: bool) -> jax.Array:
-    # XLA would multiply by the reciprocal of a scalar, which misses the nearest float.
-    scale = jax.lax.optimization_barrier(jnp.broadcast_to(scale, x.shape))
-    return jnp.round(x / scale) * scale if is_coarse else jnp.round(x * scale) / scale
+    if is_coarse:
+        return jnp.round(exact_quotient(x, scale)) * scale
+    return exact_quotient(jnp.round(x * scale), scale)
 
 
 round_p = Pointwise("round", jnp.round, accepts=REAL, differentiable=False)
