@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jtransforms.core import dtypes, shapes
+from jtransforms.core.layout import preserved_strides
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Shape
 from jtransforms.ops.contraction import precision
@@ -36,13 +37,13 @@ def attention_p(
     if grouped:
         key, value = (jnp.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = jnp.matmul(query * scale, key.mT, precision=precision())
-    if causal:
-        mask = jnp.tri(*scores.shape[-2:], dtype=bool)
     if mask is not None:
         is_boolean = mask.dtype == bool
         scores = (
             jnp.where(mask, scores, -jnp.inf) if is_boolean else scores + mask.astype(scale.dtype)
         )
+    if causal:
+        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
     # A query that may attend to nothing gets zeros, where a plain softmax gives NaN.
     largest = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
     is_empty = largest == -jnp.inf
@@ -70,6 +71,24 @@ def _scores_shape(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> S
         k, v = ((*shape[:-3], q[-3], *shape[-2:]) for shape in (k, v))
     shapes.broadcast(q[:-2], k[:-2], v[:-2], name=_NAME)
     return (*shapes.broadcast(q[:-2], k[:-2]), q[-2], k[-2])
+
+
+def _fits_flash_kernel(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool
+) -> bool:
+    """Return whether PyTorch picks its fused kernel, whose result has the query's strides.
+
+    Code relies on that when it views the heads side by side again. That kernel also takes a mask
+    together with `is_causal`.
+    """
+    shared = 1 if grouped else 2
+    return (mask is None or mask.ndim in (2, 4)) and all(
+        x.ndim == 4
+        and x.stride(-1) == 1
+        and x.shape[:shared] == query.shape[:shared]
+        and x.shape[-1] == query.shape[-1]
+        for x in (query, key, value)
+    )
 
 
 @functional
@@ -102,8 +121,9 @@ def scaled_dot_product_attention(
             f"{key.dtype} and {value.dtype}"
         )
     shape = _scores_shape(query, key, value, bool(enable_gqa))
+    is_flash = not dropout_p and _fits_flash_kernel(query, key, value, attn_mask, bool(enable_gqa))
     if attn_mask is not None:
-        if is_causal:
+        if is_causal and not is_flash:
             raise RuntimeError(f"{_NAME}: explicit attn_mask should not be set when is_causal=True")
         if attn_mask.dtype not in (dtypes.bool, dtypes.float32, dtype):
             raise RuntimeError(
@@ -115,4 +135,5 @@ def scaled_dot_product_attention(
     boost = 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
     operands: tuple[Any, ...] = attn_mask, keep, query, key, value, scale, boost
-    return attention_p.on(*operands, dtype=dtype, causal=bool(is_causal), grouped=bool(enable_gqa))
+    strides = preserved_strides(query._layout) if is_flash else None
+    return attention_p.on(*operands, dtype=dtype, strides=strides, causal=bool(is_causal), grouped=bool(enable_gqa))

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from jtransforms.core import checks, dtypes, history, shapes
 from jtransforms.core.access import peek
-from jtransforms.core.autodiff import DifferentiatingLevel
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.nn.common import (
     along,
@@ -18,6 +17,7 @@ from jtransforms.ops.nn.common import (
     floating,
     functional,
     fused,
+    held_constant,
 )
 from jtransforms.ops.nn.losses import binary_cross_entropy_with_logits, reduced, reduction_of
 
@@ -96,22 +96,6 @@ def _check_classes(
     checks.check(peek(target), is_bad, error, message)
 
 
-def _constant_weight(name: str, weight: Tensor | None, smoothing: float | None) -> Tensor | None:
-    """As in PyTorch, reverse mode refuses to vary class weights, and forward mode holds them fixed."""
-    if weight is None or not history.is_tracked(peek(weight)):
-        return weight
-    if smoothing is not None or history.is_tracked(peek(weight), _recording):
-        raise RuntimeError(
-            f"{name}: the loss is not differentiable with respect to argument 'weight'. Pass "
-            "weight.detach(), or multiply the losses of reduction='none' by weight[target]."
-        )
-    return weight.detach()
-
-
-def _recording(level: DifferentiatingLevel) -> bool:
-    return history.reverse_levels(level) and level.records
-
-
 def _class_loss(
     name: str,
     input: Tensor,
@@ -131,7 +115,9 @@ def _class_loss(
             f"batch_size and any extra dimensions), got {tuple(target.shape)}"
         )
     _check_classes(name, target, classes, ignore_index, IndexError)
-    weight = _constant_weight(name, weight, smoothing)
+    if smoothing is not None and weight is not None and history.is_tracked(peek(weight)):
+        raise RuntimeError(f"{name}: with label_smoothing, 'weight' is not differentiable. Detach it.")
+    weight = held_constant(name, "weight", weight)
     operands = target, dtypes.fit_number(ignore_index, dtypes.index_dtype()), input, weight
     logits = name == "cross_entropy"
     return nll_p.on(*operands, smoothing, dtype=input.dtype, logits=logits, reduction=reduction)

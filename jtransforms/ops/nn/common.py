@@ -10,7 +10,9 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import dtypes
+from jtransforms.core import dtypes, history
+from jtransforms.core.access import peek
+from jtransforms.core.autodiff import DifferentiatingLevel
 from jtransforms.core.apply import evaluate, result_type
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import in_place_of, operator
@@ -123,6 +125,25 @@ def check_shape(name: str, role: str, tensor: Tensor | None, shape: Shape) -> No
         raise RuntimeError(
             f"{name}: expected {role} of shape {tuple(shape)}, got {tuple(tensor.shape)}"
         )
+
+
+def _is_recording(level: DifferentiatingLevel) -> bool:
+    return history.reverse_levels(level) and level.records
+
+
+def held_constant(name: str, role: str, tensor: Tensor | None) -> Tensor | None:
+    """Treat an argument as PyTorch does one without derivatives.
+
+    Reverse mode refuses to vary it, and forward mode holds it fixed.
+    """
+    if tensor is None or not history.is_tracked(peek(tensor)):
+        return tensor
+    if history.is_tracked(peek(tensor), _is_recording):
+        raise RuntimeError(
+            f"{name} is not differentiable with respect to argument {role!r}. Pass {role}.detach(), "
+            "or leave it out of the arguments that are differentiated."
+        )
+    return tensor.detach()
 
 
 def at_least(x: jax.Array, low: Any) -> jax.Array:

@@ -53,14 +53,14 @@ scale_gradient_p.jvp = _unscaled_tangent
 @primitive("gradient_shares", differentiable=False)
 def gradient_shares_p(index: jax.Array, padding: Any, *, rows: int, by_freq: bool) -> jax.Array:
     """The part of each look-up's gradient that reaches the table."""
-    shares = (index.astype(int) != padding).astype(float)
+    shares: jax.Array = (index.astype(int) != padding).astype(float)
     if by_freq and index.size:
         shares /= jnp.zeros(rows, int).at[index].add(1)[index]
     return shares[..., None]
 
 
 @fused("embedding_renorm", indices=1)
-def renorm_p(index: jax.Array, weight: jax.Array, max_norm: Any, *, p: float) -> jax.Array:
+def renorm_p(index: jax.Array, weight: jax.Array, max_norm: Any, *, p: Any) -> jax.Array:
     rows = weight[index]
     norms = jnp.linalg.vector_norm(rows, axis=-1, keepdims=True, ord=p)
     return weight.at[index].set(

@@ -19,7 +19,7 @@ from jtransforms.core.layout import pointwise_strides
 from jtransforms.core.operator import Operand
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.nn.common import Fused, floating, floored, functional, magnitude
+from jtransforms.ops.nn.common import Fused, floating, floored, functional, held_constant, magnitude
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "gaussian_nll_loss", "huber_loss",
@@ -71,7 +71,7 @@ def _weighted(losses: jax.Array, weight: jax.Array | None) -> jax.Array:
 
 
 def _huber(x: jax.Array, y: jax.Array, delta: jax.Array, divisor: jax.Array, weight: Any) -> Any:
-    is_near = jnp.abs(x - y) <= delta
+    is_near = jnp.abs(x - y) < delta
     near = jnp.where(is_near, x - y, 0)
     losses = jnp.where(is_near, 0.5 * near * near, delta * (jnp.abs(x - y) - 0.5 * delta))
     return _weighted(losses / divisor, weight)
@@ -242,6 +242,7 @@ def binary_cross_entropy(
     for role, tensor in (("input", input), ("target", target)):
         message = f"{name}: all elements of {role} should be between 0 and 1"
         checks.check(peek(tensor), lambda p: ~((p >= 0) & (p <= 1)), RuntimeError, message)
+    weight = held_constant(name, "weight", weight)
     return bce_p.of(input, target, weight, reduction=reduction, dtype=dtype)
 
 

@@ -97,7 +97,7 @@ def _wide(dtype: Any) -> Any:
 def _open_unit(key: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
     """Draw uniformly from (0, 1), where logarithms are finite and not 0."""
     wide = _wide(dtype)
-    return jax.random.uniform(key, shape, wide) + jnp.finfo(wide).eps / 2
+    return jax.random.uniform(key, shape, wide) + float(jnp.finfo(wide).eps) / 2
 
 
 @Sampler

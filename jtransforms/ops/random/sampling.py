@@ -25,6 +25,8 @@ __all__ = [
     "randn", "randn_like", "randperm",
 ]  # fmt: skip
 
+_LARGEST_HALF = 65504
+
 _factory = operator(method=False, tags=("factory", "random"))
 _like = operator(method=False, tags=("like", "random"))
 _fill = operator(tags=("pointwise", "inplace", "random"))
@@ -104,11 +106,13 @@ def _integer_range(name: str, low: int, high: int, dtype: DType) -> tuple[tuple[
     low, high = shapes.as_size(low), shapes.as_size(high)
     _require(name, low < high, "'from' to be less than 'to'", f"from={low} and to={high}")
     _require(name, not dtype.is_complex, "a real type", dtype)
-    first, last = _whole_numbers(dtype)
+    first, last = _whole_numbers(dtypes.index_dtype() if dtype.is_floating_point else dtype)
+    if dtype is dtypes.float16:
+        first, last = -_LARGEST_HALF, _LARGEST_HALF
     if low < first or high - 1 > last:
-        is_narrowed = dtype is dtypes.int32 and not dtypes.x64_enabled()
+        is_narrowed = last == 2**31 - 1 and not dtypes.x64_enabled()
         raise RuntimeError(
-            f"{name}: the range [{low}, {high}) is out of bounds for {dtype}, which holds the integers "
+            f"{name}: the range [{low}, {high}) is out of bounds for {dtype}, whose draws range "
             f"from {first} to {last}{'; 64-bit integers need jax_enable_x64' * is_narrowed}"
         )
     word = next(

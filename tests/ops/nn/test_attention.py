@@ -23,6 +23,12 @@ def test_a_query_that_sees_nothing_gives_zeros():
     check_op(call, QUERY[:2], KEY, VALUE, np.array([[0] * 5, [1, 0, 1, 1, 0]], bool), vmap=False)
 
 
+def test_heads_that_were_split_off_can_be_viewed_together_again():
+    heads = jt.tensor(normal(1, 3, 2, 4)).transpose(1, 2)
+    result = F.scaled_dot_product_attention(heads, heads, heads)
+    assert result.transpose(1, 2).view(1, 3, 8).is_contiguous()
+
+
 def test_dropout_acts_on_the_attention_weights():
     jt.manual_seed(0)
     weights = F.scaled_dot_product_attention(jt.zeros(8, 2), jt.zeros(4, 2), jt.eye(4), None, 0.5)
