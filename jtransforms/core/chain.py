@@ -15,6 +15,7 @@ from jtransforms.core import values, views
 from jtransforms.core.layout import Layout, memory_order, overlaps_itself
 from jtransforms.core.primitive import Wrapper
 from jtransforms.core.rebatch import remove_batch
+from jtransforms.core.state import state
 from jtransforms.core.types import Shape, Value
 from jtransforms.core.view_kernels import Cut
 from jtransforms.core.views import Step
@@ -172,7 +173,7 @@ def restride(base: Layout, layout: Layout, *, gather: bool = False) -> Chain:
         )
     shape, strides = layout.physical()
     offset, steps = views.offset_value(layout), None
-    if type(offset) is int and not gather:
+    if type(offset) is int and not gather and state.recorder is None:  # a graph shows `as_strided`
         count = base.numel * base.dtype.itemsize // layout.dtype.itemsize
         steps = _by_slices(count, offset, shape, strides)
     if steps is None:

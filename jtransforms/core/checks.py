@@ -64,6 +64,8 @@ def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], me
         bad = is_bad(host) if bad is None else np.asarray(constants.evaluate(bad))
         if bad.any():
             raise error(message.replace("{}", str(host[bad][0])))
+    elif state.recorder is not None and state.recorder.is_current():
+        state.recorder.mark_check(array, is_bad, error, message)
     elif array.size and state.region is not None and state.region.checks:
         flat = jax.lax.stop_gradient(array).ravel()
         bad = is_bad(flat) if bad is None else bad.ravel()

@@ -53,9 +53,13 @@ class Operator:
         args, kwargs = self.signature.convert(args, kwargs)
         if state.recorder is not None:
             return state.recorder.record(self, args, kwargs)
+        return self.run(args, kwargs)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Compute the result, from converted arguments."""
         if "out" in kwargs and "out" not in self.signature.by_name:
             out = kwargs.pop("out")
-            result = self.dispatch(args, kwargs)
+            result = self.run(args, kwargs)
             return result if out is None else _write_out(self.name, result, out)
         subclasses = subclasses_among((*args, *kwargs.values()))
         for subclass in subclasses:

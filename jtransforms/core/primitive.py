@@ -160,6 +160,8 @@ class Primitive:
         region = state.region
         result = kernel(*operands) if region is None else region.run(self, kernel, operands)
         if isinstance(result[0] if type(result) is tuple else result, Tracer):
+            if state.recorder is not None:
+                result = state.recorder.mark(self, operands, static, result)
             if state.grad_floor or not state.grad_enabled:
                 result = jax.lax.stop_gradient(result)  # `no_grad` binds `jax.grad` too
             constants.note(kernel, operands, result)

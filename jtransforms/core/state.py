@@ -97,7 +97,7 @@ class State(threading.local):
     grad_floor = 0
     region: Region | None = None
     condition: Condition | None = None
-    #: Receives operator calls as `recorder.record(operator, args, kwargs)`.
+    #: While `make_fx` traces, it is told of each operator, kernel and check.
     recorder: Any = None
 
 

@@ -80,7 +80,7 @@ class Outcome:
         return trees.unflatten(self.structure, self.outputs)
 
 
-def _private_copy(tensor: Tensor, value: Value) -> Tensor:
+def private_copy(tensor: Tensor, value: Value) -> Tensor:
     """Give a value a storage of its own, with strides that alias as the argument's would."""
     layout = tensor._layout
     if layout.is_dense:
@@ -141,7 +141,7 @@ def run(
         level.admitted.update(admitted)
         for primal, storage in zip(primals, sources, strict=True):
             level.pinned.setdefault(storage, []).append(primal._layout)
-        copies = list(map(_private_copy, primals, map(level.wrap, entering, histories)))
+        copies = list(map(private_copy, primals, map(level.wrap, entering, histories)))
         # The function may reshape its arguments in place, so it gets handles of its own.
         arguments = [handle(copy._storage, copy._layout) for copy in copies]
         result, aux = _split_aux(name, func(*trees.unflatten(structure, arguments)), has_aux)
