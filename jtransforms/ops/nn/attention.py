@@ -136,4 +136,6 @@ def scaled_dot_product_attention(
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
     operands: tuple[Any, ...] = attn_mask, keep, query, key, value, scale, boost
     strides = preserved_strides(query._layout) if is_flash else None
-    return attention_p.on(*operands, dtype=dtype, strides=strides, causal=bool(is_causal), grouped=bool(enable_gqa))
+    return attention_p.on(
+        *operands, dtype=dtype, strides=strides, causal=bool(is_causal), grouped=bool(enable_gqa)
+    )

@@ -116,7 +116,9 @@ def _class_loss(
         )
     _check_classes(name, target, classes, ignore_index, IndexError)
     if smoothing is not None and weight is not None and history.is_tracked(peek(weight)):
-        raise RuntimeError(f"{name}: with label_smoothing, 'weight' is not differentiable. Detach it.")
+        raise RuntimeError(
+            f"{name}: with label_smoothing, 'weight' is not differentiable. Detach it."
+        )
     weight = held_constant(name, "weight", weight)
     operands = target, dtypes.fit_number(ignore_index, dtypes.index_dtype()), input, weight
     logits = name == "cross_entropy"

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from jtransforms.core import dtypes, history
 from jtransforms.core.access import peek
-from jtransforms.core.autodiff import DifferentiatingLevel
 from jtransforms.core.apply import evaluate, result_type
+from jtransforms.core.autodiff import DifferentiatingLevel
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import in_place_of, operator
 from jtransforms.core.primitive import Primitive, register

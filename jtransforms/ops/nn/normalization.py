@@ -170,7 +170,9 @@ def group_norm(
             f"divisible by a positive num_groups, got {num_groups}"
         )
     if input.numel() == num_groups and input.shape[0] == 1:
-        raise ValueError(f"group_norm: expected more than 1 value per group, got {tuple(input.shape)}")
+        raise ValueError(
+            f"group_norm: expected more than 1 value per group, got {tuple(input.shape)}"
+        )
     _check_parameters("group_norm", input, (channels,), weight=weight, bias=bias)
     operands, strides = (input, weight, bias, eps), _image_strides(input)
     return group_norm_p.on(*operands, dtype=input.dtype, strides=strides, groups=num_groups)
@@ -213,7 +215,10 @@ def _channel_norm(
             raise RuntimeError(
                 f"{name}: running_mean and running_var must be defined in evaluation mode"
             )
-        mean, var = held_constant(name, "running_mean", mean), held_constant(name, "running_var", var)
+        mean, var = (
+            held_constant(name, "running_mean", mean),
+            held_constant(name, "running_var", var),
+        )
         return fixed_norm_p.on(
             input, mean, var, weight, bias, eps, dtype=input.dtype, strides=strides
         )
