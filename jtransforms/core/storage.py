@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import NamedTuple
 
 from jtransforms.core.batching import BatchedTensor
@@ -13,6 +14,9 @@ from jtransforms.core.types import Value
 
 #: Below this many bytes, a copy is cheaper than compiling a second kernel that donates.
 DONATION_BYTES = 2**15
+
+#: Makes reading a generator's state and replacing it one step, so that no two threads get one key.
+entropy_lock = threading.RLock()
 
 
 class Storage:

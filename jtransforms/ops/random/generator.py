@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import operator
 import secrets
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -24,6 +23,7 @@ from jtransforms.core.convert import to_tensor
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.primitive import primitive, wrappers
 from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.storage import entropy_lock
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
 
@@ -34,9 +34,6 @@ __all__ = [
 
 #: What PyTorch seeds a new generator with.
 _NEW_SEED = 67280421310721
-
-#: Makes reading a state and replacing it one step, so that no two threads get one key.
-_lock = threading.RLock()
 
 
 def typed_key(words: jax.Array) -> jax.Array:
@@ -90,7 +87,7 @@ class Generator:
             )
 
     def _replace(self, name: str, words: Value) -> Self:
-        with _lock:
+        with entropy_lock:
             self._check_writable(name)
             access.write(self._state, words, name)
         return self
@@ -120,7 +117,7 @@ class Generator:
 
     def get_state(self) -> Tensor:
         """Return a copy of the state: four `uint32` words."""
-        with _lock:
+        with entropy_lock:
             return copied(self._state)
 
     @api_boundary
@@ -160,7 +157,7 @@ class _DefaultGenerator(Generator):
 
     @property
     def _state(self) -> Tensor:
-        with _lock:
+        with entropy_lock:
             if self._words is None:
                 with jax.core.eval_context():
                     words = _new_state(secrets.randbits(64))
@@ -217,7 +214,7 @@ def next_key(name: str, generator: Generator | None) -> Iterator[Value]:
             "randomness='different' for a draw for each example or randomness='same' for one that "
             "they share, or draw outside vmap."
         )
-    with _lock:
+    with entropy_lock:
         generator._check_writable(name)
         key, successor = next_key_p(access.read(generator._state))
         for level in maps:

@@ -22,7 +22,7 @@ from jtransforms.core import access, dtypes
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import EAGER, state, trace_state
-from jtransforms.core.storage import DONATION_BYTES, Storage
+from jtransforms.core.storage import DONATION_BYTES, Storage, entropy_lock
 from jtransforms.core.tape import Backward, Edge, Node
 from jtransforms.core.types import Value
 from jtransforms.transforms.staging import regions
@@ -178,6 +178,7 @@ class Program:
 
         jax.make_jaxpr(enclosing)()
         self.captures = list(region.captures.values())
+        self._generators = [capture for capture in self.captures if capture.storage.is_entropy]
         closes_over_edges = any(type(x) is not int for t in self.tapes.values() for x in t.inputs)
         #: False if the program holds something that ends with this call.
         self.is_reusable = not (
@@ -318,14 +319,23 @@ class Program:
             recorded[depth] = [(node, output) for output in range(node.output_count)]
         return recorded
 
-    def run(
+    def run(self, bound: Bound, **options: Any) -> list[Value]:
+        """Run the program, write its changes back, raise its fault, and return its results."""
+        if not self._generators or state.region is not None:
+            return self._run(bound, **options)
+        with entropy_lock:
+            for capture in self._generators:  # another thread may have drawn since `bind`
+                if type(capture.form) is int:
+                    bound.packer.leaves[capture.form] = capture.storage.value
+            return self._run(bound, **options)
+
+    def _run(
         self,
         bound: Bound,
         *,
         compile: bool = True,
         node_for: Callable[[int], tuple[Backward, tuple[Value, ...]]] | None = None,
     ) -> list[Value]:
-        """Run the program, write its changes back, raise its fault, and return its results."""
         storages, given = bound.storages, bound.packer.leaves
         written = [storages[position] for position in self.writes]
         regions.check_writes(self.name, written)

@@ -35,10 +35,24 @@ def test_import_starts_no_backend():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_threads_never_share_a_draw():
+@pytest.mark.parametrize("transform", [lambda f: f, jt.jit], ids=["eager", "jit"])
+def test_threads_never_share_a_draw(transform):
+    draw = transform(lambda: jt.rand(3))
     with ThreadPoolExecutor(4) as pool:
-        draws = list(pool.map(lambda _: tuple(jt.rand(3).tolist()), range(200)))
+        draws = list(pool.map(lambda _: tuple(draw().tolist()), range(200)))
     assert len(set(draws)) == 200
+
+
+def test_a_compiled_function_draws_anew_and_as_the_eager_one_does(monkeypatch):
+    monkeypatch.setattr(generator.default_generator, "_words", None)  # first needed while tracing
+    eager = jt.vmap(lambda x: jt.rand(3), randomness="different")
+    compiled, runs = jt.jit(eager), []
+    compiled(jt.zeros(2))
+    for function in (compiled, eager):
+        jt.manual_seed(1)
+        runs.append([function(jt.zeros(2)).tolist() for _ in range(2)])
+    assert runs[0] == runs[1]
+    assert len(np.unique(runs[0])) == 12
 
 
 def test_vmap_refuses_draws_by_default():
