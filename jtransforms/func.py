@@ -5,6 +5,7 @@ from jtransforms.transforms.forward import jvp
 from jtransforms.transforms.functionalize import functionalize
 from jtransforms.transforms.jacobians import hessian, jacfwd, jacrev
 from jtransforms.transforms.linearize import linearize
+from jtransforms.transforms.make_fx import make_fx
 from jtransforms.transforms.reverse import grad, grad_and_value, vjp
 from jtransforms.transforms.vmap import vmap
 
@@ -19,6 +20,7 @@ __all__ = [
     "jacrev",
     "jvp",
     "linearize",
+    "make_fx",
     "vjp",
     "vmap",
 ]
