@@ -7,11 +7,13 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from jtransforms.core import access, viewing
-from jtransforms.core.apply import copied
+from jtransforms.core import values, viewing
+from jtransforms.core.apply import apply, copied
+from jtransforms.core.layout import extent
 from jtransforms.core.operator import operator
-from jtransforms.core.tensor import Tensor, handle
+from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims
+from jtransforms.core.view_kernels import strided_scatter_p
 from jtransforms.ops import reinterpret, slicing, views
 from jtransforms.ops.writes import clone, copy_
 
@@ -131,16 +133,6 @@ def diagonal_scatter(
     return result
 
 
-def _with_own_storage(input: Tensor) -> Tensor:
-    """Return the same view of a copy of the whole storage. An expanded tensor is cloned instead."""
-    access.settle(input)
-    layout, storage = input._layout, input._storage
-    if any(n > 1 and not stride for n, stride in zip(layout.shape, layout.strides, strict=True)):
-        return clone(input)
-    whole = copied(handle(storage, storage.layout, gate=input._gate), storage.layout.strides)
-    return handle(whole._storage, layout, input._chain)
-
-
 @operator()
 def as_strided_scatter(
     input: Tensor,
@@ -150,6 +142,17 @@ def as_strided_scatter(
     storage_offset: int | None = None,
 ) -> Tensor:
     """Return what the tensor would hold after writing `src` to `as_strided(size, stride, ...)`."""
-    twin = _with_own_storage(input)
-    _put("as_strided_scatter", views.as_strided(twin, size, stride, storage_offset), src)
-    return clone(twin)
+    if any(n > 1 and not step for n, step in zip(input.shape, input.stride(), strict=True)):
+        input = clone(input)  # as in PyTorch, an expanded tensor counts as its dense copy
+    part = views.as_strided(input, size, stride, storage_offset)
+    gap = 0 if storage_offset is None else storage_offset - input.storage_offset()
+    # A scratch storage, because under `vmap` one example's write must not reach another.
+    own, other = max(-gap, 0), max(gap, 0)
+    count = max(
+        own + extent(input.shape, input.stride()), other + extent(part.shape, part.stride())
+    )
+    blank = values.full((count,), False, input.dtype)
+    where = {"shape": input._layout.shape, "strides": input._layout.strides}
+    flat = apply(strided_scatter_p, blank, input, own, **where)
+    _put("as_strided_scatter", views.as_strided(flat, size, stride, other), src)
+    return clone(views.as_strided(flat, input.shape, input.stride(), own))
