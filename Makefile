@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs, in .venv-<extra>.
 PYTHON ?= python3
 
-.PHONY: demo test lint stubs
+.PHONY: demo test lint stubs conformance
 .PRECIOUS: .venv-%/.ready
 
 .venv-%/.ready: pyproject.toml
@@ -14,6 +14,9 @@ demo: .venv-demo/.ready
 
 test: .venv-tests/.ready
 	.venv-tests/bin/pytest -n auto
+
+conformance: .venv-tests/.ready
+	.venv-tests/bin/python -m tools.conformance --write docs/operators.md
 
 lint: .venv-tests/.ready
 	.venv-tests/bin/pip install --quiet --editable '.[lint]'

@@ -1,0 +1,78 @@
+"""A slice of the sweep over PyTorch's own samples. `make conformance` runs all of it."""
+
+import importlib
+
+import pytest
+
+import jtransforms as jt
+import support
+
+# One or two of each family.
+SLICE = [
+    "add",
+    "amax",
+    "cat",
+    "cumsum",
+    "diagonal",
+    "fft.rfft",
+    "gather",
+    "index_add",
+    "linalg.solve",
+    "matmul",
+    "nn.functional.conv1d",
+    "nn.functional.cross_entropy",
+    "nn.functional.layer_norm",
+    "nonzero",
+    "sort",
+    "special.ndtr",
+    "where",
+]
+
+
+@pytest.fixture(scope="module")
+def conformance():
+    support.require("torch")
+    support.require("expecttest")
+    return importlib.import_module("tools.conformance")
+
+
+@pytest.mark.parametrize("name", SLICE)
+def test_operator_matches_pytorch_on_its_samples(conformance, name):
+    outcome = conformance.opinfo.check_operator(name, samples=1)
+    assert conformance.surprises(outcome) == {}
+    assert "value" in outcome.passed
+
+
+def test_expected_failures_name_real_operators_and_checks(conformance):
+    for expected in conformance.EXPECTED:
+        assert set(expected.operators) <= set(conformance.opinfo.table())
+        assert set(expected.checks) <= set(conformance.opinfo.CHECKS)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "check"),
+    [
+        (lambda x: x.clone().fill_(1), "value"),
+        (lambda x: x.transpose(0, -1).clone(), "value"),
+        (lambda x: x.detach().transpose(0, -1), "vjp"),
+    ],
+    ids=["values", "aliasing", "derivative"],
+)
+def test_sweep_reports_a_faulty_operator(conformance, monkeypatch, faulty, check):
+    monkeypatch.setattr(jt, "t", faulty)
+    outcome = conformance.opinfo.check_operator("t", checks=[check])
+    assert check in outcome.wrong
+    assert conformance.verdict(outcome) == "fails"
+
+
+def test_a_wrong_answer_is_not_covered_by_an_expected_exception(conformance):
+    outcome = conformance.opinfo.Outcome("nonzero", {"value"}, raised={"jit": "RuntimeError"})
+    assert conformance.verdict(outcome) == "known difference"
+    outcome.wrong["vmap"] = "Mismatch"
+    assert conformance.verdict(outcome) == "fails"
+
+
+def test_command_writes_the_table(conformance, tmp_path):
+    page = tmp_path / "operators.md"
+    assert conformance.main(["t", "--samples=1", "--jobs=1", f"--write={page}"]) == 0
+    assert "| `jt`, `Tensor` | passes | 1 | `t` |" in page.read_text()
