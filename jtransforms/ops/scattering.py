@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from jtransforms.core import access, checks, dtypes, shapes, values
+from jtransforms.core import access, checks, dtypes, history, shapes, values
 from jtransforms.core.apply import Update, apply
 from jtransforms.core.operator import Operand, operator, updating
 from jtransforms.core.tensor import Tensor, wrap
@@ -22,7 +22,7 @@ from jtransforms.ops.addressing import (
 )
 from jtransforms.ops.gathering import at_least_1d, check_fits, expanded, unraveled
 from jtransforms.ops.index_kernels import Address, rank_p, take_p
-from jtransforms.ops.masking import choose, count_set
+from jtransforms.ops.masking import choose, count_set, lined_up
 
 __all__ = [
     "index_add",
@@ -196,6 +196,11 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Update
     if isinstance(value, Tensor) and value.dtype.is_complex and not input.dtype.is_complex:
         raise RuntimeError(f"index_fill: cannot write a complex value into {input.dtype}")
     check_range("index_fill", index, (input._layout.shape or (1,))[dim], dim, negative=True)
+    if isinstance(value, Tensor) and input.ndim and history.is_tracked(access.read(value)):
+        # A mask makes an entry that is named twice count once in the value's gradient.
+        blank = wrap(values.full((input._layout.shape[dim],), False, dtypes.bool))
+        named = scattered(blank, True, [index], slices_of(0, index.ndim)).compute()
+        return choose(lined_up(~named, dim, input.ndim), input, value)
     at = slices_of(dim, index.ndim)
     return _on_vector(input, lambda target: scattered(target, value, [index], at))
 
