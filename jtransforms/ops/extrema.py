@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, overload
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core.operator import OPERATORS, operator
+from jtransforms.core.operator import OPERATORS, Operand, operator
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
 from jtransforms.ops.axiswise import (
@@ -112,11 +112,15 @@ def _indices(name: str, op: Axiswise, input: Tensor, dim: int | None, keepdim: b
 def _any_form(
     name: str,
     end: _Extreme,
-    input: Tensor,
+    input: Operand,
     dim: int | Tensor | None,
     keepdim: bool,
     other: Tensor | None,
 ) -> Any:
+    if not isinstance(input, Tensor):
+        raise TypeError(
+            f"{name}: expected a tensor, got {input!r}. Compare with a number by clamp."
+        )
     if other is None and isinstance(dim, Tensor):
         dim, other = None, dim
     if (dim is None and keepdim) or (dim is not None and other is not None):
@@ -142,7 +146,7 @@ def max(input: Tensor, dim: int, keepdim: bool = False) -> ValuesIndices: ...
 def max(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
 @operator(tags=REDUCTION)
 def max(
-    input: Tensor,
+    input: Operand,
     dim: int | Tensor | None = None,
     keepdim: bool = False,
     *,
@@ -161,7 +165,7 @@ def min(input: Tensor, dim: int, keepdim: bool = False) -> ValuesIndices: ...
 def min(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
 @operator(tags=REDUCTION)
 def min(
-    input: Tensor,
+    input: Operand,
     dim: int | Tensor | None = None,
     keepdim: bool = False,
     *,

@@ -72,6 +72,8 @@ def _spread(
     # Measured from the first element, equal elements have a variance of exactly 0.
     first = x[tuple(slice(1 if dim in dims else None) for dim in range(x.ndim))]
     shifted = x - jax.lax.stop_gradient(first)
+    if not x.size:  # the slope would be 0 / 0
+        shifted = jax.lax.stop_gradient(shifted)
     centred = shifted - jnp.expand_dims(_mean(shifted, dims), dims)
     variance = jnp.sum(squared_magnitude(centred), dims) / freedom
     spread = flat_sqrt(variance) if root else variance
@@ -157,7 +159,7 @@ def sum_to_size(input: Tensor, *sizes: Dims, size: Dims | None = None) -> Tensor
     dims = tuple(dim for dim, n in enumerate(whole) if padded[dim] != n)
     if len(shape) > input.ndim or {padded[dim] for dim in dims} - {1}:
         raise RuntimeError(f"sum_to_size: size {shape} is not expandable to size {whole}")
-    if shape == whole:
+    if shape and shape == whole:
         return input
     return view(sum_p.on(input, dims=dims, keepdim=False, dtype=accumulator(input, None)), shape)
 
