@@ -10,17 +10,16 @@ import jax.numpy as jnp
 
 from jtransforms.core import dtypes, shapes
 from jtransforms.core.apply import apply, result_type
-from jtransforms.core.operator import OPERATORS, Operand, operator
+from jtransforms.core.convert import to_tensor
+from jtransforms.core.operator import Operand, operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Dims
+from jtransforms.core.types import NUMBER_TYPES, Dims
 from jtransforms.core.values import cast_array
-from jtransforms.ops.axiswise import lanewise
+from jtransforms.ops.joining import cat
 
 __all__ = ["cumulative_trapezoid", "diff", "gradient", "trapezoid", "trapz"]
-
-diff_p = lanewise("diff", lambda x, axis, n: jnp.diff(x, n, axis), linear=True)
 
 
 @primitive("gradient")
@@ -39,6 +38,12 @@ def gradient_p(x: jax.Array, spacing: Any, *, dim: int, edge_order: int, dtype: 
     if edge_order == 2:
         first, last = first - bends[..., :1] * steps[0], last + bends[..., -1:] * steps[-1]
     return jnp.moveaxis(jnp.concatenate([first, inner, last], -1), -1, dim)
+
+
+def _neighbours(input: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Return all but the last element along `dim`, and all but the first."""
+    before = (slice(None),) * dim
+    return input[(*before, slice(-1))], input[(*before, slice(1, None))]
 
 
 @operator()
@@ -61,9 +66,13 @@ def diff(
             f"diff: prepend, input and append may differ only in dimension {dim}, "
             f"got shapes {[tuple(part.shape) for part in parts]}"
         )
-    if n and len(parts) > 1:
-        input = OPERATORS["cat"].call(parts, dim)
-    return diff_p.on(input, dims=(dim,), n=shapes.as_size(n))
+    if n == 0:
+        return input.clone()
+    result = cat(parts, dim) if len(parts) > 1 else input
+    for _ in range(min(n, max(result.size(dim), 1))):
+        left, right = _neighbours(result, dim)
+        result = right != left if result.dtype is dtypes.bool else right - left
+    return result
 
 
 @operator(method=False)
@@ -89,7 +98,7 @@ def gradient(
         raise RuntimeError(f"gradient: got {len(spacing)} spacings for the dimensions {dims}")
 
     def along(dim: int, step: Operand) -> Tensor:
-        size = input.size(dim)
+        size, step = input.size(dim), step if isinstance(step, NUMBER_TYPES) else to_tensor(step)
         if size <= edge_order:
             raise RuntimeError(
                 f"gradient: dimension {dim} needs more than edge_order={edge_order} elements, got {size}"
@@ -111,18 +120,17 @@ def _doubled_areas(name: str, y: Tensor, x: Tensor | None, dx: Operand | None, d
         raise TypeError(f"{name}: pass either x or dx, not both")
     if y.dtype is dtypes.bool or (x is not None and x.dtype is dtypes.bool):
         raise RuntimeError(f"{name}: Booleans are not supported. Convert with .float().")
-    size, before = y.size(dim), (slice(None),) * dim
-    left, right = (*before, slice(-1)), (*before, slice(1, None))
+    size, (left, right) = y.size(dim), _neighbours(y, dim)
     if x is None:
-        return (y[left] + y[right]) * (1 if dx is None else dx)
+        return (left + right) * (1 if dx is None else dx)
     if x.ndim == 1:
         if size and len(x) != size:
             raise RuntimeError(
                 f"{name}: there must be one x for each of {size} points, got {len(x)}"
             )
         x = x.reshape([len(x) if d == dim else 1 for d in range(y.ndim)])
-    x = x[(None,) * (y.ndim - x.ndim)]
-    return (y[left] + y[right]) * (x[right] - x[left] if size else 1)
+    starts, stops = _neighbours(x[(None,) * (y.ndim - x.ndim)], dim)
+    return (left + right) * (stops - starts if size else 1)
 
 
 @operator(method=False)

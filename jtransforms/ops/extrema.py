@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, overload
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core.operator import OPERATORS, Operand, operator
+from jtransforms.core.arguments import parameter_for
+from jtransforms.core.operator import Operand, operator, operator_of
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
 from jtransforms.ops.axiswise import (
@@ -24,6 +25,7 @@ from jtransforms.ops.axiswise import (
     reduced_dims,
     reduction,
 )
+from jtransforms.ops.choosing import maximum, minimum
 
 __all__ = ["amax", "amin", "aminmax", "argmax", "argmin", "max", "min"]
 
@@ -70,7 +72,6 @@ class _Extreme(NamedTuple):
     """The primitives for one end of the order."""
 
     values: Axiswise
-    overall: Axiswise
     indices: Axiswise
     both: Axiswise
 
@@ -84,8 +85,7 @@ def _declare(name: str, choose: Reducer, search: Callable[..., jax.Array]) -> _E
         return _found_at(choose, dims, x, index), index
 
     return _Extreme(
-        reduction(f"a{name}", choose),
-        reduction(f"{name}_overall", functools.partial(shared_by_ties, choose)),
+        reduction(f"a{name}", functools.partial(shared_by_ties, choose)),
         reduction(f"arg{name}", indices, differentiable=False),
         reduction(f"{name}_along", both),
     )
@@ -126,9 +126,9 @@ def _any_form(
     if (dim is None and keepdim) or (dim is not None and other is not None):
         raise TypeError(f"{name}: the forms are (input), (input, dim, keepdim) and (input, other)")
     if other is not None:
-        return OPERATORS[f"{name}imum"].call(input, other)
+        return (maximum if end is _MAX else minimum)(input, other)
     if dim is None:
-        return _values(name, end.overall, input, None, False)
+        return _values(name, end.values, input, None, False)
     if not isinstance(dim, int):
         raise TypeError(
             f"{name}: expected a dimension or a tensor, got {dim!r}. Use a{name} for several "
@@ -173,6 +173,11 @@ def min(
 ) -> Any:
     """Return the smallest element, in the same three forms as `max`."""
     return _any_form("min", _MIN, input, dim, keepdim, other)
+
+
+# By position a tensor is `other`, but as `dim=` it is a dimension.
+for _function in (max, min):
+    operator_of(_function).signature.by_name["dim"] = parameter_for("int")
 
 
 @operator(tags=REDUCTION)

@@ -92,7 +92,7 @@ def _transform(
         raise RuntimeError(f"{name}: expected a real tensor, got {input.dtype}. Use fft or ifft.")
     given = None if s is None else shapes.as_ints(s)
     if dim is None:
-        dim = range(input.ndim)[-len(given) if given else 0 :] if given != () else ()
+        dim = range(0 if given is None else max(input.ndim - len(given), 0), input.ndim)
     dims = _named_dims(name, input, dim)
     if given is not None and len(given) != len(dims):
         raise RuntimeError(f"{name}: got the sizes {given} for the dimensions {dims}")
@@ -199,11 +199,8 @@ def _frequencies(
     n, dtype = shapes.as_size(n), dtype or dtypes.get_default_dtype()
     check_inexact(name, dtype)
     shapes.check_size(name, (n,), dtype)
-    cycles = (
-        np.arange(n // 2 + 1)
-        if name == "fft.rfftfreq"
-        else (np.arange(n) + n // 2) % max(n, 1) - n // 2
-    )
+    is_onesided = name == "fft.rfftfreq"
+    cycles = np.arange(n // 2 + 1) if is_onesided else np.r_[: (n + 1) // 2, -(n // 2) : 0]
     with np.errstate(divide="ignore", invalid="ignore"):
         return tensor(cycles / (n * float(d)), dtype=dtype, **options)
 

@@ -35,9 +35,15 @@ def _running_extreme(
     return jnp.take_along_axis(x, indices, axis), indices
 
 
+def _masked_logaddexp(x: jax.Array, y: jax.Array) -> jax.Array:
+    """Two terms of -inf get a slope of 0, where JAX's is NaN."""
+    is_masked = jnp.isneginf(x) & jnp.isneginf(y)
+    return jnp.where(is_masked, -jnp.inf, jnp.logaddexp(jnp.where(is_masked, 0, x), y))
+
+
 def _logcumsumexp(x: jax.Array, axis: int) -> jax.Array:
     if not jnp.iscomplexobj(x):
-        return jax.lax.cumlogsumexp(x, axis)
+        return jnp.asarray(jax.lax.associative_scan(_masked_logaddexp, x, axis=axis))
 
     # The branch of the complex logarithm depends on the order of the terms, so go one at a time.
     def step(total: jax.Array, term: jax.Array) -> tuple[jax.Array, jax.Array]:

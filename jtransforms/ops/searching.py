@@ -50,6 +50,9 @@ def _comparable(name: str, first: Operand, second: Operand) -> tuple[Any, Any, A
     common = result_type(first, second)
     if common.is_complex:
         raise RuntimeError(f"{name}: complex numbers are not supported, got {common}")
+    has_number = not (isinstance(first, Tensor) and isinstance(second, Tensor))
+    if has_number and common.category == dtypes.INTEGRAL and common.itemsize < 4:
+        common = dtypes.int32  # the number need not fit the tensor's type
     left, right = (
         x if isinstance(x, Tensor) else dtypes.fit_number(x, common) for x in (first, second)
     )

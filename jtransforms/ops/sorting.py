@@ -257,6 +257,10 @@ def _quantile(
     elif isinstance(q, complex) or not 0 <= q <= 1:
         raise RuntimeError(f"{message}, got {q}")
     dims = reduced_dims(input, None) if dim is None else one_dim(input, dim)
+    if input.dtype is dtypes.float32 and (count := count_along(input, dims)) > 2**24:
+        raise RuntimeError(
+            f"{name}: {count} elements are too many to rank in float32. Use kthvalue, or float64."
+        )
     static = {"interpolation": interpolation, "skip_nan": name == "nanquantile"}
     return apply(quantile_p, input, q, dims=dims, keepdim=keepdim, **static)
 

@@ -91,6 +91,7 @@ def test_a_reduction_of_nothing_is_a_copy():
 
 def test_max_of_two_tensors_is_maximum():
     assert jt.max(jt.tensor([1, 5]), jt.tensor(3)).tolist() == [3, 5]
+    assert jt.max(jt.tensor([1, 5]), dim=jt.tensor(0)).indices.item() == 1
 
 
 def test_two_norm_traces_to_plain_operations():

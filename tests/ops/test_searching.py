@@ -18,6 +18,7 @@ def test_bucketize_promotes_and_puts_nan_last():
     edges = jt.tensor([1, 2, 3])
     assert jt.bucketize(jt.tensor([2, 2.5, math.nan]), edges).tolist() == [1, 2, 3]
     assert jt.bucketize(2, edges, right=True).item() == 2
+    assert jt.bucketize(300, edges.to(jt.uint8)).item() == 3
 
 
 @pytest.mark.parametrize("count", [3, 100])
