@@ -70,7 +70,8 @@ def _common_dtype(name: str, tensors: Sequence[Tensor]) -> DType:
     if not tensors:
         error = ValueError if name == "cat" else RuntimeError
         raise error(f"{name} expects a non-empty list of tensors")
-    return functools.reduce(promote_types, (tensor.dtype for tensor in tensors))
+    given: list[DType] = [tensor.dtype for tensor in tensors]
+    return functools.reduce(promote_types, given)
 
 
 def _converted(tensors: Sequence[Tensor], dtype: DType) -> list[Tensor]:

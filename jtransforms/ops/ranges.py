@@ -52,7 +52,7 @@ def spaced_p(start: Any, end: Any, base: Any, *, steps: int, dtype: np.dtype[Any
     )
 
 
-def _count(start: float, end: float, step: float) -> int:
+def _count(start: Any, end: Any, step: Any) -> int:
     if any(map(jax.export.is_symbolic_dim, (start, end))):
         return shapes.as_size(-((start - end) // step))
     if step == 0:

@@ -225,18 +225,39 @@ def _even_split(
 
 
 @operator(tags=VIEW)
-def hsplit(input: Tensor, indices_or_sections: Dims) -> tuple[Tensor, ...]:
+def hsplit(
+    input: Tensor,
+    indices_or_sections: Dims | None = None,
+    *,
+    sections: int | None = None,
+    indices: Dims | None = None,
+) -> tuple[Tensor, ...]:
     """Split along the columns, evenly or at listed positions."""
-    return _even_split("hsplit", input, indices_or_sections, int(input.ndim > 1), 1)
+    where = _one_of("hsplit", indices_or_sections, sections, indices)
+    return _even_split("hsplit", input, where, int(input.ndim > 1), 1)
 
 
 @operator(tags=VIEW)
-def vsplit(input: Tensor, indices_or_sections: Dims) -> tuple[Tensor, ...]:
+def vsplit(
+    input: Tensor,
+    indices_or_sections: Dims | None = None,
+    *,
+    sections: int | None = None,
+    indices: Dims | None = None,
+) -> tuple[Tensor, ...]:
     """Split along the rows, evenly or at listed positions."""
-    return _even_split("vsplit", input, indices_or_sections, 0, 2)
+    where = _one_of("vsplit", indices_or_sections, sections, indices)
+    return _even_split("vsplit", input, where, 0, 2)
 
 
 @operator(tags=VIEW)
-def dsplit(input: Tensor, indices_or_sections: Dims) -> tuple[Tensor, ...]:
+def dsplit(
+    input: Tensor,
+    indices_or_sections: Dims | None = None,
+    *,
+    sections: int | None = None,
+    indices: Dims | None = None,
+) -> tuple[Tensor, ...]:
     """Split along the third dimension, evenly or at listed positions."""
-    return _even_split("dsplit", input, indices_or_sections, 2, 3)
+    where = _one_of("dsplit", indices_or_sections, sections, indices)
+    return _even_split("dsplit", input, where, 2, 3)

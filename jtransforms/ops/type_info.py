@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jtransforms.core import apply, dtypes, promotion
 from jtransforms.core.dtypes import DType
@@ -32,7 +33,7 @@ class finfo(_Limits):
         dtype = dtypes.get_default_dtype() if type is None else dtypes.canonical(type).to_real()
         if not dtype.is_floating_point:
             raise TypeError(f"finfo requires a floating-point type, got {dtype}. Use iinfo.")
-        limits = jnp.finfo(dtype.dtype)
+        limits = jnp.finfo(dtype.dtype)  # type: ignore[no-untyped-call]
         self.resolution: float = 10.0**-limits.precision
         self.min, self.max, self.eps = float(limits.min), float(limits.max), float(limits.eps)
         self.smallest_normal = self.tiny = float(limits.tiny)
@@ -46,7 +47,7 @@ class iinfo(_Limits):
         dtype = dtypes.canonical(type)
         if dtype.category != dtypes.INTEGRAL:
             raise TypeError(f"iinfo requires an integer type, got {dtype}. For floats, use finfo.")
-        limits = jnp.iinfo(dtype.dtype)
+        limits = np.iinfo(dtype.dtype)
         self.min, self.max = int(limits.min), int(limits.max)
         self.bits, self.dtype = 8 * dtype.itemsize, dtype.name
 

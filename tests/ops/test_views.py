@@ -30,7 +30,7 @@ VIEWS = {
     "split": lambda xp, x: x.split(split_size=3, dim=2)[1],
     "chunk": lambda xp, x: x.chunk(2, 1)[1],
     "tensor_split": lambda xp, x: x.tensor_split([3, 1], 2)[2],
-    "dsplit": lambda xp, x: x.dsplit(2)[1],
+    "dsplit": lambda xp, x: x.dsplit(sections=2)[1],
     "diagonal": lambda xp, x: x.diagonal(-1, 2, 1),
     "unfold": lambda xp, x: x.unfold(2, 1, 3),
     "part of an overlapping unfold": lambda xp, x: x.unfold(2, 3, 1)[:, :, 1],
