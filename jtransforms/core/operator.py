@@ -59,6 +59,9 @@ class Operator:
         """Compute the result, from converted arguments."""
         if "out" in kwargs and "out" not in self.signature.by_name:
             out = kwargs.pop("out")
+            takes_dtype = "factory" in self.tags and "dtype" in self.signature.by_name
+            if takes_dtype and isinstance(out, Tensor) and kwargs.get("dtype") is None:
+                kwargs["dtype"] = out.dtype
             result = self.run(args, kwargs)
             return result if out is None else _write_out(self.name, result, out)
         subclasses = subclasses_among((*args, *kwargs.values()))

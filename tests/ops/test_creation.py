@@ -182,6 +182,11 @@ def test_factories_match_pytorch(make, both_widths):
     check_op(make, tol=1e-6)
 
 
+def test_factories_compute_in_the_dtype_of_out(x64):
+    assert jt.eye(1, out=jt.empty(0, dtype=jt.int32)).tolist() == [[1]]
+    assert jt.linspace(0, 0.1, 2, out=jt.empty(2, dtype=jt.float64)).tolist() == [0, 0.1]
+
+
 def test_float_ranges_do_not_drift():
     assert jt.arange(-1, 1, 0.1)[10].item() == 0
     assert jt.linspace(0, 299, 300).long().tolist() == list(range(300))
