@@ -223,7 +223,7 @@ def baddbmm(
     return add_to_product("baddbmm", product, input, alpha, beta)
 
 
-@operator(inplace=True)
+@operator()
 def addbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
@@ -236,6 +236,15 @@ def addbmm(
     check_dtypes("addbmm", input, batch1, batch2)
     product = apply(contract_p, batch1, batch2, summed=((0, 2), (0, 1)), batch=_NONE)
     return add_to_product("addbmm", product, input, alpha, beta)
+
+
+@operator(tags=("inplace",))
+def addbmm_(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    """The in-place form of `addbmm`. As in PyTorch, it resizes an `input` that broadcasts."""
+    keywords: dict[str, Any] = {"beta": beta, "alpha": alpha, "out": input}
+    return addbmm(input, batch1, batch2, **keywords)
 
 
 @operator(inplace=True)

@@ -51,7 +51,7 @@ def column_major(matrices: Tensor) -> Tensor:
 
 def mm(*factors: jax.Array) -> jax.Array:
     """Inside a kernel, multiply matrices from left to right."""
-    return functools.reduce(functools.partial(jnp.matmul, precision=precision()), factors)
+    return functools.reduce(lambda x, y: jnp.matmul(x, y, precision=precision()), factors)
 
 
 def adjoint(a: jax.Array) -> jax.Array:

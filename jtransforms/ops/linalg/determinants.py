@@ -63,7 +63,7 @@ def _smooth_det(a: jax.Array) -> jax.Array:
     u, s, vh = svd_arrays(fixed, False)
     large = a.shape[-1] - _SMALL
     # Zeros beyond the last block only reach derivatives of a higher order than its size.
-    floor = jnp.finfo(s.dtype).eps * jnp.min(jnp.where(s > 0, s, 1), -1, keepdims=True)
+    floor = np.finfo(s.dtype).eps * jnp.min(jnp.where(s > 0, s, 1), -1, keepdims=True)
     s = jnp.where((s == 0) & (jnp.arange(a.shape[-1]) < large), floor, s)
     b = identity(a) * s[..., None] + mm(adjoint(u), a - fixed, adjoint(vh))
     lead = b[..., :large, :large]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import linalg as lax_linalg
 
 from jtransforms.core import checks, dtypes, shapes
@@ -37,7 +38,7 @@ def _significant(a: jax.Array, spectrum: jax.Array, atol: Any, rtol: Any) -> jax
         return spectrum != 0
     atol = jnp.asarray(0 if atol is None else atol, spectrum.dtype)
     if rtol is None:
-        rtol = jnp.where(atol > 0, 0, float(jnp.finfo(spectrum.dtype).eps) * max(a.shape[-2:]))
+        rtol = jnp.where(atol > 0, 0, float(np.finfo(spectrum.dtype).eps) * max(a.shape[-2:]))
     sizes = jnp.abs(spectrum)
     cutoff = jnp.maximum(atol, jnp.asarray(rtol, sizes.dtype) * jnp.max(sizes, -1))
     return sizes > cutoff[..., None]
@@ -167,7 +168,7 @@ def lstsq(
         )
     shapes.broadcast(input.shape[:-2], columns.shape[:-2], name=name)
     if rcond is not None and rcond < 0:  # LAPACK's way to ask for the machine's precision
-        rcond = float(jnp.finfo(input.dtype.dtype).eps)
+        rcond = float(np.finfo(input.dtype.dtype).eps)
     rtol = 0.0 if driver == "gels" else rcond
     inverse, rank, spectrum = apply_many(pinv_p, input, None, rtol, hermitian=False)
     check_spectrum(name, spectrum)

@@ -103,7 +103,11 @@ def _hermitian_eigen(name: str, input: Tensor, triangle: str) -> tuple[Tensor, .
 
 @operator(namespace="linalg")
 def eigh(input: Tensor, UPLO: str = "L") -> EigenResult:
-    """Return a Hermitian matrix's ascending eigenvalues and its eigenvectors, from one triangle."""
+    """Return a Hermitian matrix's ascending eigenvalues and its eigenvectors, from one triangle.
+
+    As with `eig` and `svd`, each vector's sign or phase is arbitrary, so a function that depends on
+    it has no meaningful derivative.
+    """
     spectrum, vectors = _hermitian_eigen("linalg.eigh", input, UPLO)
     return EigenResult(spectrum, column_major(vectors))
 

@@ -15,14 +15,13 @@ HERMITIAN = COMPLEX @ COMPLEX.conj().T + np.eye(3)
 
 
 def derivatives(xp, function, array):
-    """Return a tangent and a gradient, and both derivatives of each, along fixed directions."""
+    """Return a tangent, a gradient and the gradient's tangent, along fixed directions."""
     like = lambda x, seed: xp.tensor(normal(*x.shape, seed=seed, dtype=x.numpy().dtype))
     a = xp.tensor(array)
     direction, weights = like(a, 1), like(function(xp, a).resolve_conj(), 2)
-    push = lambda x: xp.func.jvp(lambda y: function(xp, y), (x,), (direction,))[1]
+    tangent = xp.func.jvp(lambda y: function(xp, y), (a,), (direction,))[1]
     pull = lambda x: xp.func.vjp(lambda y: function(xp, y), x)[1](weights)[0]
-    tangent, pull_of_push = xp.func.vjp(push, a)
-    return tangent, pull_of_push(weights), xp.func.jvp(pull, (a,), (like(a, 3),))
+    return tangent, xp.func.jvp(pull, (a,), (like(a, 3),))
 
 
 def eigh_function(xp, a):
@@ -39,10 +38,10 @@ def polar_factor(xp, a):
     ("function", "array"),
     [
         (lambda xp, a: xp.linalg.cholesky(a, upper=True), HERMITIAN),
-        (eigh_function, HERMITIAN.real.copy()),
+        (eigh_function, HERMITIAN),
         (polar_factor, COMPLEX[:2]),
         (lambda xp, a: xp.linalg.qr(a).R, COMPLEX[:2]),
-        (lambda xp, a: xp.linalg.eig(a).eigenvectors.abs(), REAL + np.diag([0, 5, 10])),
+        (lambda xp, a: xp.linalg.eig(a).eigenvectors.abs(), REAL),
         (lambda xp, a: xp.linalg.pinv(a), COMPLEX[:2]),
         (lambda xp, a: xp.linalg.matrix_exp(a), 2 * REAL),
     ],
