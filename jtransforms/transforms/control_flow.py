@@ -188,11 +188,11 @@ def scan(
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise RuntimeError("scan: combine_fn must return a pair (carry, y); y may be None")
         y, *y_structure[:] = _unpacked(result[1])
-        written = {
+        written: Values = {
             ("x", i): access.read(part) for i, part in enumerate(slices) if part._storage.version
         }
         after = _like("scan", "init and the carry", result[0], start, structure)
-        return after, dict(enumerate(y)) | written
+        return after, written | dict(enumerate(y))
 
     given: Values = dict(enumerate(_unpacked(sequences)[0]))
     final, ys = loop("scan", Schedule(lengths.pop(), reverse), step, dict(enumerate(start)), given)

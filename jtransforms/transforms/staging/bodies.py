@@ -27,7 +27,7 @@ from jtransforms.transforms.staging import regions
 from jtransforms.transforms.staging.regions import Region
 
 T = TypeVar("T")
-Values: TypeAlias = dict[Hashable, Value]
+Values: TypeAlias = dict[Any, Value]
 
 FAULT = "fault"
 

@@ -31,7 +31,7 @@ class _Static:
     value: Any = field(compare=False)
 
 
-def _static_key(value: Any) -> Hashable:
+def _static_key(value: Any) -> Any:
     """Return a key that tells 1 from 1.0 and True, and 0.0 from -0.0, and equates NaNs."""
     if isinstance(value, float):
         return type(value), struct.pack("d", value)
@@ -193,12 +193,12 @@ class Decoder:
         steps = chain.rebuild(structure, given)
         shape, strides, dtype, offset = geometry
         offset = next(given) if offset is None else offset
-        placement = (offset, ()) if type(offset) is int else (0, ((offset, 1),))
+        offset, shifts = (offset, ()) if type(offset) is int else (0, ((offset, 1),))
         levels: Any = tuple((state.levels[depth], stride) for depth, stride in mapped)
         gate = None
         if gating is not None and viewing.is_differentiating():
             gate = Gate(self.storages[gating[0]], gating[1])
-        layout = Layout(shape, strides, dtype, *placement, levels, *flags)
+        layout = Layout(shape, strides, dtype, offset, shifts, levels, *flags)
         return handle(
             storage, layout, steps, gate, self._base(storage) if has_base else None, trace_state()
         )

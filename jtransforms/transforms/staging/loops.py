@@ -101,8 +101,9 @@ class _Peeler:
             return named[GO].any() & (named[FAULT][0] == 0 if FAULT in named else True)
 
         length, start = self.schedule.length, list(carry.values())
+        ys: list[Value] = []
         if length is None:
-            final, ys = jax.lax.while_loop(goes_on, lambda c: step(c, [])[0], start), []
+            final = jax.lax.while_loop(goes_on, lambda c: step(c, [])[0], start)
         else:
             final, ys = jax.lax.scan(step, start, list(xs.values()), length, self.schedule.reverse)
         return dict(zip(carry, final, strict=True)), dict(zip(y_keys, ys, strict=True))

@@ -64,7 +64,7 @@ class Inputs:
         )
 
 
-def _type_of(value: Value) -> Hashable:
+def _type_of(value: Value) -> Any:
     if not hasattr(value, "shape"):
         return type(value)
     return value.shape, value.dtype, getattr(value, "weak_type", False)
