@@ -29,6 +29,9 @@ class LiveLeaf:
 
     __slots__ = ("_value",)
 
+    # JAX's errors about an unknown argument print its class, so the way out stands there.
+    __qualname__ = "LiveLeaf (tracked by vmap, grad or jvp: run JAX code on it with jt.call_jax)"
+
     __array_priority__ = 1000
 
     def __init__(self, value: Value) -> None:
@@ -52,9 +55,6 @@ class LiveLeaf:
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse_live("Conversion to an array")
-
-    def __jax_array__(self) -> NoReturn:
-        refuse_live("A JAX operation")
 
     def __bool__(self) -> NoReturn:
         refuse_live("A truth test of a pytree leaf")
