@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jtransforms.core import access, shapes
 from jtransforms.core.apply import Update, evaluate
+from jtransforms.core.dtypes import DType
 from jtransforms.core.layout import Layout, pointwise_strides, view_strides
 from jtransforms.core.operator import Operand, operator, updating
 from jtransforms.core.tensor import Tensor, wrap
@@ -55,26 +57,35 @@ def _integer_indices(subscript: Subscript) -> dict[int, Tensor]:
     return indices
 
 
-def _part(name: str, subscript: Subscript) -> _Part:
-    by_dim, shape = _integer_indices(subscript), subscript.view._layout.shape
-    dims, indices = tuple(by_dim), list(by_dim.values())
+@functools.lru_cache(maxsize=1024)
+def _geometry(
+    name: str, shape: Shape, dtype: DType, dims: Shape, *index_shapes: Shape
+) -> tuple[Address, Shape, bool]:
+    """Return the address and the shape of a part, and whether the indices name any place."""
     try:
-        index_shape = shapes.broadcast(*(index._layout.shape for index in indices))
+        index_shape = shapes.broadcast(*index_shapes)
     except RuntimeError:
-        listed = ", ".join(str(index._layout.shape) for index in indices)
         raise IndexError(
             f"{name}: shape mismatch: indexing tensors could not be broadcast together with "
-            f"shapes {listed}"
+            f"shapes {', '.join(map(str, index_shapes))}"
         ) from None
-    for dim, entry in subscript.advanced:
-        if not is_mask(entry) and 0 not in index_shape:
-            check_range(name, entry, shape[dim], dim, negative=True)
     # The indices' dimensions replace those that they address if these adjoin, and else come first.
     first = dims[0] if dims[-1] - dims[0] < len(dims) else 0
     at = Address(dims, tuple(range(first, first + len(index_shape))))
     part = at.part_shape(shape, index_shape)
-    shapes.check_size(name, part, subscript.view.dtype)
-    return _Part(indices, at, part)
+    shapes.check_size(name, part, dtype)
+    return at, part, 0 not in index_shape
+
+
+def _part(name: str, subscript: Subscript) -> _Part:
+    by_dim, view = _integer_indices(subscript), subscript.view._layout
+    indices = list(by_dim.values())
+    index_shapes = [index._layout.shape for index in indices]
+    at, shape, is_used = _geometry(name, view.shape, view.dtype, tuple(by_dim), *index_shapes)
+    for dim, entry in subscript.advanced:
+        if is_used and not is_mask(entry):
+            check_range(name, entry, view.shape[dim], dim, negative=True)
+    return _Part(indices, at, shape)
 
 
 def _part_strides(view: Layout, part: _Part) -> Shape | None:

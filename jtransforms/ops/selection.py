@@ -127,7 +127,8 @@ class Selection(Tensor):
         return Selection(full, self._dim, mask)
 
 
-jax.tree_util.register_pytree_node(Selection, Selection._parts, Selection._from_parts)
+# Registered so that JAX's own transforms explain the refusal too.
+jax.tree_util.register_pytree_node(Selection, Selection._parts, lambda *_: NotImplemented)
 
 
 def _first_among(arguments: Any) -> Selection | None:
@@ -223,8 +224,8 @@ def _mask_of(entry: Tensor | slice, size: int) -> Tensor:
     if isinstance(entry, Tensor):
         return entry
     bounds = (entry.start, entry.stop)
-    known = slice(*(None if isinstance(bound, Tensor) else bound for bound in bounds), entry.step)
-    *defaults, step = slice_indices(known, size)
+    low, high = (None if isinstance(bound, Tensor) else bound for bound in bounds)
+    *defaults, step = slice_indices(slice(low, high, entry.step), size)
     start, stop = (
         position_of(bound) if isinstance(bound, Tensor) else default
         for bound, default in zip(bounds, defaults, strict=True)

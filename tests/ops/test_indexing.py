@@ -173,3 +173,17 @@ def test_bad_value():
         x[[0, 1]] = jt.ones(3)
     with pytest.raises(RuntimeError, match="dtypes must match"):
         x[[0, 1]] = jt.tensor([1, 2])
+
+
+def test_small_write_through_a_large_view_under_transforms():
+    def write(x, index, value):
+        x.view(-1)[index] = value
+        return x.sum()
+
+    x, compiled = jt.zeros(128, 256), jt.jit(write)
+    assert compiled(x, jt.tensor([1, 257]), jt.tensor([2.0, 3.0])) == 5
+    with pytest.raises(IndexError, match="out of bounds"):
+        compiled(x, jt.tensor([2, 2**15]), jt.ones(2))
+    assert (x[0, 1], x[1, 1], x.sum()) == (2, 3, 5)
+    slope = jt.grad(lambda value, index: write(x.clone(), index, value.square()))
+    assert_close(jt.vmap(slope)(jt.tensor([[1.0, 2.0]]), jt.tensor([[4, 5]])), np.array([[2, 4]]))
