@@ -123,8 +123,8 @@ class Graph:
         self._needs_strides = recorder.depends_on_strides
         self._mutated = recorder.mutated
         self._captured = list(recorder.stand_ins)
-        if names is not None and recorder.written is not None:
-            return recorder.written.source, names
+        if names is not None and recorder.as_written is not None:
+            return recorder.as_written.source, names
         lowered = Lowered(recorder.keep_views)
         parameters = [Name(lowered.source.parameter(hint)) for hint in hints]
         if self._needs_strides:

@@ -106,7 +106,8 @@ class Lowered:
 
         def name_of(atom: Any) -> Name:
             if isinstance(atom, jex.Literal):
-                return self._constant(np.asarray(atom.val, atom.aval.dtype))
+                literal: Any = atom
+                return self._constant(np.asarray(literal.val, literal.aval.dtype))
             if atom not in names:
                 names[atom] = self._constant(constants[atom])
             return names[atom]
@@ -137,11 +138,14 @@ class Lowered:
     def _refer(self, value: Any) -> str:
         if type(value) is Name:
             return value.text
-        if isinstance(value, np.dtype) and self.source.scope.get(value.name) is value:
-            return value.name
+        if isinstance(value, np.dtype):
+            name = str(value)
+            return (
+                name if self.source.scope.get(name) is value else self.source.constant(name, value)
+            )
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
             return repr(value)
-        return self.source.constant(value.name if isinstance(value, np.dtype) else "static", value)
+        return self.source.constant("static", value)
 
     def _call(self, function: str, *args: Any, **kwargs: Any) -> str:
         return call(function, args, kwargs, self._refer)

@@ -32,7 +32,7 @@ class Recorder(regions.Region):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         #: `None` once the function has done something that only the lowered spelling can show.
-        self.written: Written | None = None
+        self.as_written: Written | None = None
         self.keep_views = True
         #: The value that each input and each captured storage started with.
         self.entering: dict[Storage, Value] = {}
@@ -50,7 +50,7 @@ class Recorder(regions.Region):
 
     def begin(self, inputs: Sequence[Tensor], hints: Sequence[str]) -> None:
         """Take the traced arguments."""
-        self.written = Written(inputs, hints)
+        self.as_written = Written(inputs, hints)
         for position, tensor in enumerate(inputs):
             self.entering[tensor._storage] = tensor._storage.value
             self._outside[tensor._storage] = position
@@ -79,7 +79,7 @@ class Recorder(regions.Region):
 
     def functionalize(self, keep_views: bool) -> None:
         """Note that the function calls `functionalize`."""
-        self.written = None
+        self.as_written = None
         self.keep_views = self.keep_views and keep_views
 
     def record(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -89,7 +89,7 @@ class Recorder(regions.Region):
             return op.run(args, kwargs)
         self._called.add(op.name)
         if state.levels != self._levels or state.region is not self or not self.is_current():
-            self.written = None
+            self.as_written = None
         expression = self._spelled(lambda written: written.expression(op, args, kwargs))
         self._is_inside_operator = True
         try:
@@ -99,18 +99,18 @@ class Recorder(regions.Region):
             self._versions = self._count_writes()
         subject = args[0] if args else None
         spelled = self._spelled(lambda written: written.add(op, expression, result, subject))
-        return result if self.written is None else spelled
+        return result if self.as_written is None else spelled
 
     def _count_writes(self) -> int:
         return sum(storage.version for storage in self.entering)
 
     def _spelled(self, spell: Callable[[Written], Any]) -> Any:
-        if self.written is not None and self._versions == self._count_writes():
+        if self.as_written is not None and self._versions == self._count_writes():
             try:
-                return spell(self.written)
+                return spell(self.as_written)
             except Unspellable:
                 pass
-        self.written = None
+        self.as_written = None
         return None
 
     def mark(
