@@ -166,7 +166,8 @@ def _call(function: type[Function], leaves: list[Any], structure: trees.Structur
         return access.read(originals.get(key, tensor))
 
     rule = UserRule(function, inputs, outputs)
-    attached = with_rule(rule, varied, [computed[p] for p in places], rule.pack(ctx, saved_value))
+    saved = rule.pack(ctx, saved_value, {tensor._storage for tensor in originals.values()})
+    attached = with_rule(rule, varied, [computed[place] for place in places], saved)
     for place, value in zip(places, attached, strict=True):
         computed[place] = value
     for place, (leaf, value) in enumerate(zip(results, computed, strict=True)):

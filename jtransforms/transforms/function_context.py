@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
@@ -14,6 +15,7 @@ from jtransforms.core.custom_rule import Values, with_rule
 from jtransforms.core.derivatives import Mask
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import has_derivative
+from jtransforms.core.storage import Storage
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Spec, Value
 
@@ -184,6 +186,8 @@ class _Slot(NamedTuple):
     """Marks the place of a saved value among the contents of a `ctx`."""
 
     is_tensor: bool
+    #: Whether it came from the caller, who would expect a write to it to be seen.
+    is_input: bool
 
 
 class UserRule:
@@ -192,12 +196,20 @@ class UserRule:
     def __init__(self, function: Any, inputs: Side, outputs: Side) -> None:
         self.function, self.inputs, self.outputs = function, inputs, outputs
 
-    def pack(self, ctx: FunctionCtx, value_of: Callable[[Tensor], Value]) -> list[Value]:
-        """Remember the plain contents of `ctx`, and return the tensors and arrays as values."""
+    def pack(
+        self, ctx: FunctionCtx, value_of: Callable[[Tensor], Value], given: set[Storage]
+    ) -> list[Value]:
+        """Remember the plain contents of `ctx`, and return the tensors and arrays as values.
+
+        `given` holds the storages of the call's inputs.
+        """
         leaves, self.structure = flatten_entries(ctx._contents())
         self.names, self.materialize = tuple(vars(ctx)), ctx._materialize
         self.template = [
-            _Slot(isinstance(leaf, Tensor)) if _is_data(leaf) else leaf for leaf in leaves
+            _Slot(isinstance(leaf, Tensor), getattr(leaf, "_storage", None) in given)
+            if _is_data(leaf)
+            else leaf
+            for leaf in leaves
         ]
         return [
             value_of(leaf) if slot.is_tensor else leaf
@@ -205,7 +217,8 @@ class UserRule:
             if type(slot) is _Slot
         ]
 
-    def _context(self, saved: Values, wanted: Sequence[bool]) -> FunctionCtx:
+    @contextlib.contextmanager
+    def _context(self, saved: Values, wanted: Sequence[bool]) -> Iterator[FunctionCtx]:
         given = iter(saved)
         leaves = [
             leaf
@@ -217,21 +230,29 @@ class UserRule:
         ]
         ctx = FunctionCtx(self.inputs.any_by_entry(wanted))
         ctx._restore(self.names, trees.unflatten(self.structure, leaves))
-        return ctx
+        yield ctx
+        for slot, leaf in zip(self.template, leaves, strict=True):
+            if type(slot) is _Slot and slot.is_input and access.locate(leaf).version:
+                raise RuntimeError(
+                    f"{self.function.__name__}: a derivative wrote to a saved input of shape "
+                    f"{tuple(leaf.shape)}, but ctx holds only a copy of it. Write to a clone, or "
+                    "return the value as that input's gradient."
+                )
 
     def backward(self, saved: Values, cotangents: Values, wanted: Mask) -> Values:
         """Return a cotangent, or `None`, for each differentiable input."""
         function = self.function
         method = function.backward if function.defines("backward") else function.vjp
         given = self.outputs.present(cotangents, self.materialize)
-        returned = method(self._context(saved, wanted), *given)
+        with self._context(saved, wanted) as ctx:
+            returned = method(ctx, *given)
         return self.inputs.collect(f"{function.__name__}.backward", "input", returned)
 
     def jvp(self, saved: Values, tangents: Values) -> Values:
         """Return a tangent, or `None`, for each differentiable output."""
-        ctx = self._context(saved, [tangent is not None for tangent in tangents])
-        ctx._saved = ctx._for_forward or ctx._saved
-        returned = self.function.jvp(ctx, *self.inputs.present(tangents, self.materialize))
+        with self._context(saved, [tangent is not None for tangent in tangents]) as ctx:
+            ctx._saved = ctx._for_forward or ctx._saved
+            returned = self.function.jvp(ctx, *self.inputs.present(tangents, self.materialize))
         return self.outputs.collect(f"{self.function.__name__}.jvp", "output", returned)
 
 

@@ -193,3 +193,13 @@ def test_a_bad_backward_is_reported(rule, error, message):
     bad = type("Bad", (Function,), methods)
     with pytest.raises(error, match=message):
         jt.grad(lambda x: bad.apply(x, 2).sum())(jt.ones(2))
+
+
+def test_a_write_to_a_saved_input_is_not_silently_lost():
+    class Log(Function):
+        forward = staticmethod(lambda x, record: x * 1)
+        setup_context = HostSquare.setup_context
+        backward = staticmethod(lambda ctx, g: (ctx.saved_tensors[1].copy_(g), None))
+
+    with pytest.raises(RuntimeError, match="wrote to a saved input"):
+        jt.grad(Log.apply)(jt.ones(()), jt.zeros(()))
