@@ -19,6 +19,7 @@ from jtransforms.ops.elementwise import (
     NUMERIC,
     POINTWISE,
     REAL,
+    Numbers,
     Pointwise,
     binary,
     unary,
@@ -85,7 +86,7 @@ lerp_p = Pointwise("lerp", _lerp, accepts=(FLOATING, dtypes.COMPLEX))
 # JAX's slope in the divisor squares it first, so `0 / 1e-30` would have a NaN gradient. A twin
 # supplies the derivatives, which leaves the division itself one plain operation in a jaxpr.
 _divide = with_slopes(
-    jnp.true_divide, lambda t, _, x, y: t / y, lambda t, _, x, y: t * -(x / y / y)
+    jnp.true_divide, lambda t, _, x, y: t / y, lambda t, _, x, y: t / y * -(x / y)
 )
 sloped_div_p = Pointwise("sloped_div", _divide)
 div_p.vjp = lambda xs, gs, wanted, dtype: Pullback(sloped_div_p, {"dtype": dtype}, wanted)(xs, gs)
@@ -93,7 +94,14 @@ div_p.jvp = lambda xs, ts, dtype: pushforward(
     sloped_div_p, xs, ts, [Spec((), dtype)], {"dtype": dtype}
 )
 
-mul = binary("mul", jnp.multiply, "Return `input * other`.", dunder="mul", multilinear=True)
+mul = binary(
+    "mul",
+    jnp.multiply,
+    "Return `input * other`.",
+    dunder="mul",
+    numbers=Numbers.BOTH,
+    multilinear=True,
+)
 neg = unary(
     "neg", jnp.negative, "Return `-input`.", Promotion.DEFAULT,
     dunder="neg", accepts=NUMERIC, linear=True,
@@ -144,6 +152,7 @@ def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
 @operator(method=False, tags=POINTWISE)
 def rsub(input: Operand, other: Operand, alpha: Number = 1) -> Tensor:
     """Return `other - alpha * input`."""
+    Numbers.SECOND.check("rsub", input, other)
     return sub(other, input, alpha=alpha)
 
 
@@ -197,12 +206,14 @@ def floor_divide(input: Operand, other: Operand) -> Tensor:
 @operator(inplace=True, dunder="mod", tags=POINTWISE)
 def remainder(input: Operand, other: Operand) -> Tensor:
     """Return the remainder of a division. It has the sign of `other`."""
+    Numbers.EITHER.check("remainder", input, other)
     return _divide_exactly(remainder_p, input, other)
 
 
 @operator(inplace=True, tags=POINTWISE)
 def fmod(input: Operand, other: Operand) -> Tensor:
     """Return the remainder of a division. It has the sign of `input`."""
+    Numbers.SECOND.check("fmod", input, other)
     return _divide_exactly(fmod_p, input, other)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,15 @@ from jtransforms.core.apply import apply, result_type
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import OPERATORS, Operand, alias, attach, operator
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import ORDERED, POINTWISE, Binary, Pointwise, binary, with_slopes
+from jtransforms.ops.elementwise import (
+    ORDERED,
+    POINTWISE,
+    Binary,
+    Numbers,
+    Pointwise,
+    binary,
+    with_slopes,
+)
 
 __all__ = [
     "clamp", "clamp_max", "clamp_min", "clip", "fmax", "fmin", "heaviside", "masked_fill",
@@ -135,15 +143,17 @@ clip = alias(clamp, "clip")
 
 
 @operator(inplace=True, tags=POINTWISE)
-def clamp_min(input: Tensor, min: Operand) -> Tensor:
+def clamp_min(input: Operand, min: Operand) -> Tensor:
     """Raise the elements to at least `min`."""
-    return clamp(input, min, None)
+    Numbers.SECOND.check("clamp_min", input, min)
+    return clamp(cast(Tensor, input), min, None)
 
 
 @operator(inplace=True, tags=POINTWISE)
-def clamp_max(input: Tensor, max: Operand) -> Tensor:
+def clamp_max(input: Operand, max: Operand) -> Tensor:
     """Lower the elements to at most `max`."""
-    return clamp(input, None, max)
+    Numbers.SECOND.check("clamp_max", input, max)
+    return clamp(cast(Tensor, input), None, max)
 
 
 def _sharing_ties(function: Callable[..., Any], loses: Callable[..., Any]) -> Callable[..., Any]:
@@ -181,12 +191,12 @@ heaviside_p = Pointwise("heaviside", _heaviside, accepts=ORDERED)
 
 
 @operator(inplace=True, tags=POINTWISE)
-def heaviside(input: Tensor, values: Tensor) -> Tensor:
+def heaviside(input: Operand, values: Operand) -> Tensor:
     """Return 0 where `input` is negative, 1 where it is positive, and `values` where it is 0."""
-    if input.dtype != values.dtype:
+    Numbers.NEITHER.check("heaviside", input, values)
+    if (first := result_type(input)) != (second := result_type(values)):
         raise RuntimeError(
-            f"heaviside: the types must match, got {input.dtype} and {values.dtype}. Convert one "
-            "with .to()."
+            f"heaviside: the types must match, got {first} and {second}. Convert one with .to()."
         )
     return heaviside_p.on(input, values)
 

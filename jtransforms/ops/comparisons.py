@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,16 @@ from jtransforms.core.apply import result_type
 from jtransforms.core.operator import Operand, alias, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import ANY, ORDERED, POINTWISE, Binary, Pointwise, Unary, unary
+from jtransforms.ops.elementwise import (
+    ANY,
+    ORDERED,
+    POINTWISE,
+    Binary,
+    Numbers,
+    Pointwise,
+    Unary,
+    unary,
+)
 
 __all__ = [
     "allclose", "eq", "equal", "ge", "greater", "greater_equal", "gt", "isclose", "isfinite",
@@ -22,11 +32,11 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _is_beyond(number: Any, tensor: Any) -> bool:
+def _is_beyond(number: int, tensor: Operand) -> bool:
     """Return whether a Python integer is outside the 32 bits that stand for int64."""
-    if type(number) is not int or -(2**31) <= number < 2**31 or dtypes.x64_enabled():
+    if -(2**31) <= number < 2**31 or dtypes.x64_enabled():
         return False
-    return isinstance(tensor, Tensor) and result_type(tensor, number) is dtypes.int32
+    return result_type(tensor, number) is dtypes.int32
 
 
 def _comparison(name: str, function: Callable[..., Any], symbol: str) -> Binary:
@@ -34,11 +44,9 @@ def _comparison(name: str, function: Callable[..., Any], symbol: str) -> Binary:
     op = Pointwise(name, function, accepts=accepts, widen=False, differentiable=False)
 
     def compare(input: Operand, other: Operand) -> Tensor:
-        # Such a number lies on one side of every element, as an infinity does.
-        if _is_beyond(other, input):
-            other = other * float("inf")
-        elif _is_beyond(input, other):
-            input = input * float("inf")
+        Numbers.SECOND.check(name, input, other)
+        if type(other) is int and _is_beyond(other, input):
+            other = math.inf if other > 0 else -math.inf  # on the same side of every element
         return op.on(input, other)
 
     compare.__doc__ = f"Return `input {symbol} other`, element by element."
@@ -90,13 +98,12 @@ isclose_p = Pointwise("isclose", _isclose, masks=2, differentiable=False)
 
 @operator(tags=POINTWISE)
 def isclose(
-    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    input: Operand, other: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """Return where `abs(input - other) <= atol + rtol * abs(other)`."""
-    if input.dtype != other.dtype:
-        raise RuntimeError(
-            f"isclose: {input.dtype} did not match {other.dtype}. Convert one with .to()."
-        )
+    Numbers.NEITHER.check("isclose", input, other)
+    if (first := result_type(input)) != (second := result_type(other)):
+        raise RuntimeError(f"isclose: {first} did not match {second}. Convert one with .to().")
     if not (rtol >= 0 and atol >= 0):
         raise RuntimeError(f"isclose: rtol and atol must be at least 0, got {rtol} and {atol}")
     return isclose_p.on(float(rtol), float(atol), input, other, equal_nan=bool(equal_nan))

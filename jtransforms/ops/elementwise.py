@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -10,14 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jtransforms.core import dtypes, shapes
+from jtransforms.core import access, dtypes, shapes
 from jtransforms.core.apply import evaluate, result_type
 from jtransforms.core.dtypes import BOOLEAN, COMPLEX, FLOATING, INTEGRAL, DType
 from jtransforms.core.layout import pointwise_strides
 from jtransforms.core.operator import Operand, operator
-from jtransforms.core.primitive import Primitive, register
+from jtransforms.core.primitive import Primitive, is_concrete, register
 from jtransforms.core.promotion import Promotion
-from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.core.state import is_tracing, state
+from jtransforms.core.storage import Storage
+from jtransforms.core.tensor import Tensor, handle, wrap
 from jtransforms.core.values import cast_array
 
 POINTWISE = ("pointwise",)
@@ -67,6 +70,8 @@ class Pointwise(Primitive):
         self.promotion = promotion
         self.masks = masks
         self.accepts = accepts
+        self._takes_floats = FLOATING in accepts and not masks
+        self._direct: dict[Any, Callable[..., Any]] = {}
         register(self)
         POINTWISE_PRIMITIVES.append(self)
 
@@ -96,26 +101,58 @@ class Pointwise(Primitive):
         return wrap(result, strides, owned=is_new)
 
     def _on_alike(self, operands: tuple[Any, ...]) -> Tensor | None:
-        """Take the short way, if the operands are real numbers and floats of one contiguous layout.
+        """Run the kernel directly on real numbers and on floats of one contiguous layout.
 
-        Nothing is then left to promote or to broadcast.
+        Outside all transforms, such operands leave nothing to promote, broadcast or bind.
         """
+        if state.levels or state.region or state.recorder or not self._takes_floats:
+            return None
         layout, given = None, []
         for operand in operands:
             kind = type(operand)
-            if kind is Tensor and (layout is None or operand._layout is layout):
-                layout = operand._layout
-                given.append(operand)
-            elif kind is float or kind is int:
+            if kind is float or kind is int:
                 given.append(float(operand))
-            else:
+                continue
+            if kind is not Tensor or operand._chain or layout not in (None, operand._layout):
                 return None
-        if layout is None or not (layout.plain and layout.dtype.is_floating_point):
+            layout = operand._layout
+            if not (layout.plain and layout.dtype.is_floating_point):
+                return None
+            given.append(value := access.peek(operand))
+            if not is_concrete(value):
+                return None
+        if layout is None or is_tracing():
             return None
-        if self.masks or FLOATING not in self.accepts:
-            return None
-        result, is_new = evaluate(self, given, {"dtype": layout.dtype.dtype})
-        return wrap(result, owned=is_new)
+        dtype = layout.dtype.dtype
+        if (kernel := self._direct.get(dtype)) is None:
+            kernel = self._direct[dtype] = self.compiled({"dtype": dtype})
+        result = kernel(*given)
+        if result.dtype is not dtype:
+            return wrap(result, owned=True)
+        return handle(Storage(result, layout, True), layout)
+
+
+class Numbers(enum.Enum):
+    """Which operands of a binary operator may be Python numbers. PyTorch raises for the rest."""
+
+    NEITHER = "both operands must be tensors"
+    SECOND = "the first operand must be a tensor"
+    EITHER = "at least one operand must be a tensor"
+    BOTH = "any operand may be a number"
+
+    def check(self, name: str, first: object, second: object) -> None:
+        """Refuse operands that break this rule."""
+        if isinstance(first, Tensor):
+            is_allowed = self is not Numbers.NEITHER or isinstance(second, Tensor)
+        else:
+            is_allowed = self is Numbers.BOTH or (
+                self is Numbers.EITHER and isinstance(second, Tensor)
+            )
+        if not is_allowed:
+            raise TypeError(
+                f"{name}: {self.value}, got {type(first).__name__} and {type(second).__name__}. "
+                "Wrap a number in jt.tensor()."
+            )
 
 
 def with_slopes(
@@ -199,6 +236,7 @@ def binary(
     doc: str,
     promotion: Promotion = Promotion.DEFAULT,
     *,
+    numbers: Numbers = Numbers.NEITHER,
     namespace: str = "",
     inplace: bool = True,
     dunder: str | None = None,
@@ -208,6 +246,7 @@ def binary(
     op = Pointwise(name, function, promotion, **traits)
 
     def definition(input: Operand, other: Operand) -> Tensor:
+        numbers.check(name, input, other)
         return op.on(input, other)
 
     public: Binary = _publish(

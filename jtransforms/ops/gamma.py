@@ -14,7 +14,15 @@ from jtransforms.core.operator import Operand, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.shapes import as_size
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import ORDERED, POINTWISE, Pointwise, binary, unary, with_slopes
+from jtransforms.ops.elementwise import (
+    ORDERED,
+    POINTWISE,
+    Numbers,
+    Pointwise,
+    binary,
+    unary,
+    with_slopes,
+)
 
 __all__ = ["digamma", "igamma", "igammac", "lgamma", "mvlgamma", "polygamma"]
 
@@ -125,4 +133,5 @@ def mvlgamma(input: Tensor, p: int) -> Tensor:
 @operator(namespace="special", tags=POINTWISE)
 def zeta(input: Operand, other: Operand) -> Tensor:
     """Return the Hurwitz zeta function: the sum of `(other + k)**-input` over `k >= 0`."""
+    Numbers.EITHER.check("zeta", input, other)
     return zeta_p.on(input, other)

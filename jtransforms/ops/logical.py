@@ -11,7 +11,7 @@ from jtransforms.core import dtypes
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import BITS, POINTWISE, Binary, Pointwise, binary, unary
+from jtransforms.ops.elementwise import BITS, POINTWISE, Binary, Numbers, Pointwise, binary, unary
 
 __all__ = [
     "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift",
@@ -23,6 +23,7 @@ def _connective(word: str, function: Callable[..., Any]) -> Binary:
     op = Pointwise(f"logical_{word}", function, differentiable=False)
 
     def connect(input: Operand, other: Operand) -> Tensor:
+        Numbers.NEITHER.check(op.name, input, other)
         return op.on(input, other, dtype=dtypes.bool)
 
     connect.__doc__ = f"Return the logical {word} of the elements. Any but zero counts as true."
@@ -38,23 +39,25 @@ logical_not = unary(
     differentiable=False,
 )  # fmt: skip
 
-bitwise_and = binary(
-    "bitwise_and", jnp.bitwise_and, "Return `input & other`.", dunder="and", accepts=BITS
-)
-bitwise_or = binary(
-    "bitwise_or", jnp.bitwise_or, "Return `input | other`.", dunder="or", accepts=BITS
-)
-bitwise_xor = binary(
-    "bitwise_xor", jnp.bitwise_xor, "Return `input ^ other`.", dunder="xor", accepts=BITS
-)
+
+def _bitwise(
+    name: str,
+    function: Callable[..., Any],
+    symbol: str,
+    dunder: str,
+    accepts: tuple[int, ...] = BITS,
+) -> Binary:
+    doc = f"Return `input {symbol} other`."
+    return binary(
+        f"bitwise_{name}", function, doc, numbers=Numbers.EITHER, dunder=dunder, accepts=accepts
+    )
+
+
+bitwise_and = _bitwise("and", jnp.bitwise_and, "&", "and")
+bitwise_or = _bitwise("or", jnp.bitwise_or, "|", "or")
+bitwise_xor = _bitwise("xor", jnp.bitwise_xor, "^", "xor")
+bitwise_left_shift = _bitwise("left_shift", jnp.left_shift, "<<", "lshift", (dtypes.INTEGRAL,))
+bitwise_right_shift = _bitwise("right_shift", jnp.right_shift, ">>", "rshift", (dtypes.INTEGRAL,))
 bitwise_not = unary(
     "bitwise_not", jnp.invert, "Return `~input`.", Promotion.DEFAULT, dunder="invert", accepts=BITS
 )
-bitwise_left_shift = binary(
-    "bitwise_left_shift", jnp.left_shift, "Return `input << other`.",
-    dunder="lshift", accepts=(dtypes.INTEGRAL,),
-)  # fmt: skip
-bitwise_right_shift = binary(
-    "bitwise_right_shift", jnp.right_shift, "Return `input >> other`, which keeps the sign.",
-    dunder="rshift", accepts=(dtypes.INTEGRAL,),
-)  # fmt: skip

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import ORDERED, POINTWISE, Pointwise
+from jtransforms.ops.elementwise import ORDERED, POINTWISE, Numbers, Pointwise
 
 
 class Family(Protocol):
@@ -38,6 +38,7 @@ def _family(name: str, first: Callable[..., Any], step: Callable[..., Any]) -> F
     op = Pointwise(name, kernel, Promotion.INT_TO_FLOAT, accepts=ORDERED, differentiable=False)
 
     def evaluate(x: Operand, n: Operand) -> Tensor:
+        Numbers.EITHER.check(name, x, n)
         return op.on(x, n)
 
     evaluate.__doc__ = f"Evaluate `{name}` of degree `n` at `x`. As in PyTorch, it has no gradient."

@@ -18,6 +18,7 @@ from jtransforms.ops.elementwise import (
     NUMERIC,
     ORDERED,
     POINTWISE,
+    Numbers,
     Pointwise,
     binary,
     special_unary,
@@ -54,7 +55,7 @@ def _raw_power(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def _slope_in_base(t: jax.Array, result: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
-    is_flat = (x == 0) & (y == 0) | jnp.isnan(x) & (y == 0)
+    is_flat = (y == 0) & ((x == 0) | jnp.isnan(x))
     return t * (y * _power(jnp.where(is_flat, 1, x), y - 1))
 
 
@@ -78,7 +79,7 @@ def _power_of_number(input: Tensor, exponent: float, dtype: dtypes.DType) -> Ten
             "tensor or the exponent to floating point."
         )
     if dtype is dtypes.bool:
-        return input.logical_or(not exponent)
+        return input.ge(exponent)  # false only for False ** True
     if abs(exponent) <= _SMALL_EXPONENT and exponent == int(exponent):
         return integer_pow_p.on(input, dtype=dtype, exponent=int(exponent))
     if abs(exponent) == 0.5 and input.dtype is dtype:
@@ -95,12 +96,14 @@ def _pow(input: Operand, exponent: Operand, dtype: dtypes.DType) -> Tensor:
 @operator(inplace=True, dunder="pow", tags=POINTWISE)
 def pow(input: Operand, exponent: Operand) -> Tensor:
     """Return `input ** exponent`."""
+    Numbers.EITHER.check("pow", input, exponent)
     return _pow(input, exponent, result_type(input, exponent))
 
 
 @operator(inplace=True, tags=POINTWISE)
 def float_power(input: Operand, exponent: Operand) -> Tensor:
     """Return `input ** exponent` in the widest floating-point or complex type."""
+    Numbers.EITHER.check("float_power", input, exponent)
     widest = dtypes.complex128 if result_type(input, exponent).is_complex else dtypes.float64
     return _pow(input, exponent, dtypes.narrowed(widest))
 
@@ -135,6 +138,14 @@ rsqrt = unary("rsqrt", jax.lax.rsqrt, "Return `1 / sqrt(input)`.")
 sigmoid = unary("sigmoid", jax.lax.logistic, "Return `1 / (1 + exp(-input))`.")
 
 
+def _logaddexp(x: jax.Array, y: jax.Array) -> jax.Array:
+    if not jnp.iscomplexobj(x):
+        return jnp.logaddexp(x, y)
+    # The phase stays near that of the larger term, where JAX would wrap it.
+    high, low = jnp.where(x.real > y.real, x, y), jnp.where(x.real > y.real, y, x)
+    return jnp.where(low.real == -math.inf, high, high + jnp.log1p(jnp.exp(low - high)))
+
+
 def _log_of_sum(function: Callable[..., jax.Array], base: float) -> Callable[..., jax.Array]:
     scale = math.log(base)
     return with_slopes(
@@ -145,7 +156,7 @@ def _log_of_sum(function: Callable[..., jax.Array], base: float) -> Callable[...
 
 
 logaddexp = binary(
-    "logaddexp", _log_of_sum(jnp.logaddexp, math.e), "Return `log(exp(input) + exp(other))`.",
+    "logaddexp", _log_of_sum(_logaddexp, math.e), "Return `log(exp(input) + exp(other))`.",
     inplace=False, accepts=(FLOATING, COMPLEX),
 )  # fmt: skip
 logaddexp2 = binary(
@@ -169,11 +180,11 @@ def _times_log(logarithm: Callable[..., jax.Array], shift: int) -> Callable[...,
 
 xlogy = binary(
     "xlogy", _times_log(jnp.log, 0), "Return `input * log(other)`, or 0 where `input` is 0.",
-    Promotion.INT_TO_FLOAT, accepts=ORDERED,
+    Promotion.INT_TO_FLOAT, numbers=Numbers.EITHER, accepts=ORDERED,
 )  # fmt: skip
 xlog1py = binary(
     "xlog1py", _times_log(jnp.log1p, 1), "Return `input * log1p(other)`, or 0 where `input` is 0.",
-    Promotion.INT_TO_FLOAT, namespace="special", inplace=False, accepts=ORDERED,
+    Promotion.INT_TO_FLOAT, numbers=Numbers.EITHER, namespace="special", inplace=False, accepts=ORDERED,
 )  # fmt: skip
 
 _entr = with_slopes(

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jtransforms.core.apply import result_type
 from jtransforms.core.dtypes import FLOATING
-from jtransforms.core.operator import alias, operator
+from jtransforms.core.operator import Operand, alias, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.arithmetic import exact_quotient
 from jtransforms.ops.elementwise import (
     POINTWISE,
     REAL,
+    Numbers,
     Pointwise,
     Unary,
     binary,
@@ -82,9 +84,10 @@ ldexp_p = Pointwise("ldexp", _ldexp, Promotion.INT_TO_FLOAT)
 
 
 @operator(inplace=True, tags=POINTWISE)
-def ldexp(input: Tensor, other: Tensor) -> Tensor:
+def ldexp(input: Operand, other: Operand) -> Tensor:
     """Return `input * 2**other`."""
-    return ldexp_p.on(input, other, is_whole=other.dtype.category < FLOATING)
+    Numbers.NEITHER.check("ldexp", input, other)
+    return ldexp_p.on(input, other, is_whole=result_type(other).category < FLOATING)
 
 
 class Frexp(NamedTuple):

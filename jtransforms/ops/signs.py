@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jtransforms.core import dtypes
-from jtransforms.core.operator import alias, operator
+from jtransforms.core.operator import Operand, alias, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.elementwise import (
     NUMERIC,
     ORDERED,
     POINTWISE,
+    Numbers,
     Pointwise,
     binary,
     unary,
@@ -74,7 +76,12 @@ signbit = unary(
 )  # fmt: skip
 angle = unary("angle", _angle, "Return the phase of each element, in radians.", inplace=False)
 copysign = binary(
-    "copysign", _copysign, "Return `input` with the signs of `other`.", _FLOAT, accepts=ORDERED
+    "copysign",
+    _copysign,
+    "Return `input` with the signs of `other`.",
+    _FLOAT,
+    numbers=Numbers.SECOND,
+    accepts=ORDERED,
 )
 hypot = binary("hypot", _hypot, "Return `sqrt(input**2 + other**2)`.", accepts=(dtypes.FLOATING,))
 
@@ -91,7 +98,8 @@ def conj_physical(input: Tensor) -> Tensor:
     return conj_physical_p.on(input) if input.dtype.is_complex else input
 
 
-def _from_parts(op: Pointwise, first: Tensor, second: Tensor) -> Tensor:
+def _from_parts(op: Pointwise, first: Any, second: Any) -> Tensor:
+    Numbers.NEITHER.check(op.name, first, second)
     if first.dtype is not second.dtype or first.dtype not in (dtypes.float32, dtypes.float64):
         raise RuntimeError(
             f"{op.name}: expected two float32 or two float64 tensors, got {first.dtype} and "
@@ -101,12 +109,12 @@ def _from_parts(op: Pointwise, first: Tensor, second: Tensor) -> Tensor:
 
 
 @operator(method=False, tags=POINTWISE)
-def complex(real: Tensor, imag: Tensor) -> Tensor:
+def complex(real: Operand, imag: Operand) -> Tensor:
     """Make complex numbers from their real and imaginary parts."""
     return _from_parts(complex_p, real, imag)
 
 
 @operator(method=False, tags=POINTWISE)
-def polar(abs: Tensor, angle: Tensor) -> Tensor:
+def polar(abs: Operand, angle: Operand) -> Tensor:
     """Make complex numbers from their magnitudes and phases."""
     return _from_parts(polar_p, abs, angle)
