@@ -85,6 +85,8 @@ DIFFERENCES = {
     "`empty` and its relatives, `resize_`": "New elements are zeros.",
     "`select_scatter`, `slice_scatter`, `diagonal_scatter`, `as_strided_scatter`": "The result has "
     "the strides of a clone. PyTorch's also keeps the input's gaps and storage offset.",
+    "`arange`": "Without JAX's 64-bit mode, int32 treats fractional arguments as int64 does: they "
+    "are truncated before the elements are counted.",
     "`linspace`, `logspace`": "Bounds that are tensors have derivatives.",
     "`finfo`, `iinfo`": "Without JAX's 64-bit mode, a 64-bit type has the limits of the 32-bit type "
     "that stands for it.",

@@ -89,9 +89,11 @@ def arange(
     if dtype.category not in (dtypes.INTEGRAL, dtypes.FLOATING):
         raise NotImplementedError(f"arange is not implemented for {dtype}. Convert the result.")
     count = _count(start, end, step)
-    shapes.check_size("arange", (count,), dtype)
     if dtype.category == dtypes.INTEGRAL:
-        start, step = (int(n) if isinstance(n, float) else n for n in (start, step))
+        start, end, step = (int(n) if isinstance(n, float) else n for n in (start, end, step))
+        if dtype == dtypes.int64:  # for this type alone, PyTorch counts after truncating
+            count = _count(start, end, step)
+    shapes.check_size("arange", (count,), dtype)
     if isinstance(count, int) and count:
         last = start + step * (count - 1)
         if dtype.category == dtypes.INTEGRAL:

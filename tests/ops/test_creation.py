@@ -165,7 +165,7 @@ def test_bad_input_raises(make, error):
 FACTORIES = [
     lambda xp: (xp.arange(5), xp.arange(7, -3, -2), xp.arange(2, 2), xp.arange(end=3.0)),
     lambda xp: (xp.arange(-1, 1, 0.1), xp.arange(xp.tensor(5), dtype=xp.float16)),
-    lambda xp: xp.arange(0.5, 4, 1.5, dtype=xp.int32),
+    lambda xp: [xp.arange(0.5, 4, 1.5, dtype=dtype) for dtype in (xp.int16, xp.int64)],
     lambda xp: (xp.linspace(-2, 3, 7), xp.linspace(4, 9, 1), xp.linspace(0, 1, 0)),
     lambda xp: (xp.linspace(0, 1j, 4), xp.linspace(-2.5, 99.5, 34, dtype=xp.int64)),
     lambda xp: (xp.logspace(-1, 2, 4), xp.logspace(0, 9, 10, 2, dtype=xp.int32)),
