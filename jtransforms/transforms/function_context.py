@@ -220,7 +220,7 @@ class UserRule:
     @contextlib.contextmanager
     def _context(self, saved: Values, wanted: Sequence[bool]) -> Iterator[FunctionCtx]:
         given = iter(saved)
-        leaves = [
+        leaves: list[Any] = [
             leaf
             if type(leaf) is not _Slot
             else wrap(next(given))
