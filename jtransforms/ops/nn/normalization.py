@@ -282,6 +282,8 @@ def local_response_norm(
             "local_response_norm: expected 3 or more dimensions and a positive size, got shape "
             f"{tuple(input.shape)} and size {size}"
         )
+    if not input.numel():
+        return input
     dtype = floating("local_response_norm", input, 1.0)
     whole = dtype != input.dtype  # the mean of integers is an integer, as in average pooling
     return local_response_norm_p.on(input, alpha, beta, k, dtype=dtype, size=size, whole=whole)
