@@ -21,7 +21,7 @@ from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims, Shape
 from jtransforms.core.values import cast_array
 
-REDUCTION = ("reduction",)
+REDUCTION: tuple[str, ...] = ("reduction",)
 
 #: Every reduction and every lane-wise primitive. They share one batch rule.
 AXISWISE_PRIMITIVES: list[Axiswise] = []
