@@ -7,13 +7,13 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jtransforms.ops.elementwise import ORDERED, special_unary, unary, with_slopes
+from jtransforms.ops.elementwise import ORDERED, limits_of, special_unary, unary, with_slopes
 
 __all__ = ["i0"]
 
 
 def _i1_slope(t: jax.Array, result: jax.Array, x: jax.Array) -> jax.Array:
-    is_tiny = jnp.abs(x) <= jnp.finfo(x.dtype).eps
+    is_tiny = jnp.abs(x) <= limits_of(x.dtype).eps
     quotient = _i0(x) - result / jnp.where(is_tiny, 1, x)
     return t * jnp.where(is_tiny, 1 / 2 + 3 / 16 * x * x, quotient)
 

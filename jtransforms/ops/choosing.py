@@ -21,6 +21,7 @@ from jtransforms.ops.elementwise import (
     Numbers,
     Pointwise,
     binary,
+    limits_of,
     with_slopes,
 )
 
@@ -44,7 +45,7 @@ def _stored(name: str, operand: Any, dtype: DType) -> Any:
     if operand is None or isinstance(operand, Tensor):
         return operand
     number = dtypes.fit_number(operand, dtype)
-    if dtype.is_floating_point and float(jnp.finfo(dtype.dtype).max) < abs(number) < math.inf:
+    if dtype.is_floating_point and float(limits_of(dtype.dtype).max) < abs(number) < math.inf:
         raise RuntimeError(
             f"{name}: value {operand} cannot be converted to {dtype} without overflow. Use an "
             "infinity, or the limits in finfo(dtype)."
@@ -132,7 +133,7 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
         raise RuntimeError("clamp: at least one of min and max must not be None")
     dtype = result_type(input, min, max)
     if dtype.category == dtypes.INTEGRAL:  # a limit that no element can reach need not fit
-        limits = jnp.iinfo(dtype.dtype)
+        limits = limits_of(dtype.dtype)
         min = limits.min if isinstance(min, int) and min < limits.min else min
         max = limits.max if isinstance(max, int) and max > limits.max else max
         min, max = _stored("clamp", min, dtype), _stored("clamp", max, dtype)
@@ -207,7 +208,7 @@ def _nan_to_num(x: jax.Array, nan: Any, posinf: Any, neginf: Any) -> jax.Array:
         return jax.lax.complex(_nan_to_num(x.real, *fills), _nan_to_num(x.imag, *fills))
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return jnp.copy(x)
-    limits = jnp.finfo(x.dtype)
+    limits = limits_of(x.dtype)
     infinite = jnp.where(
         x > 0, limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
     )

@@ -23,14 +23,14 @@ from jtransforms.core.storage import Storage
 from jtransforms.core.tensor import Tensor, handle, wrap
 from jtransforms.core.values import cast_array
 
-POINTWISE = ("pointwise",)
+POINTWISE: tuple[str, ...] = ("pointwise",)
 
 #: The categories of type that a primitive may compute in.
-ANY = (BOOLEAN, INTEGRAL, FLOATING, COMPLEX)
-NUMERIC = (INTEGRAL, FLOATING, COMPLEX)
-ORDERED = (BOOLEAN, INTEGRAL, FLOATING)
-REAL = (INTEGRAL, FLOATING)
-BITS = (BOOLEAN, INTEGRAL)
+ANY: tuple[int, ...] = (BOOLEAN, INTEGRAL, FLOATING, COMPLEX)
+NUMERIC: tuple[int, ...] = (INTEGRAL, FLOATING, COMPLEX)
+ORDERED: tuple[int, ...] = (BOOLEAN, INTEGRAL, FLOATING)
+REAL: tuple[int, ...] = (INTEGRAL, FLOATING)
+BITS: tuple[int, ...] = (BOOLEAN, INTEGRAL)
 
 #: Every pointwise primitive. They share one batch rule.
 POINTWISE_PRIMITIVES: list[Pointwise] = []
@@ -113,10 +113,11 @@ class Pointwise(Primitive):
             if kind is float or kind is int:
                 given.append(float(operand))
                 continue
-            if kind is not Tensor or operand._chain or layout not in (None, operand._layout):
+            if kind is not Tensor or layout not in (None, operand._layout):
                 return None
             layout = operand._layout
-            if not (layout.plain and layout.dtype.is_floating_point):
+            is_whole = layout is operand._storage.layout and not operand._chain
+            if not (is_whole and layout.plain and layout.dtype.is_floating_point):
                 return None
             given.append(value := access.peek(operand))
             if not is_concrete(value):
@@ -153,6 +154,12 @@ class Numbers(enum.Enum):
                 f"{name}: {self.value}, got {type(first).__name__} and {type(second).__name__}. "
                 "Wrap a number in jt.tensor()."
             )
+
+
+def limits_of(dtype: Any) -> Any:
+    """Return the `finfo` or the `iinfo` of a NumPy type."""
+    describe: Callable[[Any], Any] = jnp.iinfo if dtype.kind in "iu" else jnp.finfo
+    return describe(dtype)
 
 
 def with_slopes(

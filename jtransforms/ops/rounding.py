@@ -21,6 +21,7 @@ from jtransforms.ops.elementwise import (
     Pointwise,
     Unary,
     binary,
+    limits_of,
     unary,
     with_slopes,
 )
@@ -68,10 +69,11 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 
 def _times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
     """Scale in two steps, because the power alone may overflow where the product does not."""
-    two, limit = jnp.asarray(2, x.real.dtype), 2 * jnp.finfo(x.dtype).maxexp - 4
+    two, limit = jnp.asarray(2, x.real.dtype), 2 * limits_of(x.dtype).maxexp - 4
     exponent = jnp.clip(exponent.astype(two.dtype), -limit, limit)
     half = jnp.trunc(exponent / 2)
-    return jax.lax.optimization_barrier(x * two**half) * two ** (exponent - half)
+    halfway: jax.Array = jax.lax.optimization_barrier(x * two**half)
+    return halfway * two ** (exponent - half)
 
 
 def _ldexp(x: jax.Array, exponent: jax.Array, *, is_whole: bool) -> jax.Array:
