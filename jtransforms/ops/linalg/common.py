@@ -61,7 +61,7 @@ def adjoint(a: jax.Array) -> jax.Array:
 
 def diagonal(a: jax.Array) -> jax.Array:
     """Inside a kernel, take each matrix's diagonal."""
-    return jnp.diagonal(a, axis1=-2, axis2=-1)
+    return a.diagonal(axis1=-2, axis2=-1)
 
 
 def identity(a: jax.Array) -> jax.Array:
