@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -19,6 +21,8 @@ from jtransforms.ops.nn.windows import Window
 
 #: The position of padding, which loses every tie.
 _NOWHERE = np.int32(np.iinfo(np.int32).max)
+#: Windows of up to this many elements are worth unrolling.
+FEW_TAPS = 9
 
 
 def widened(x: jax.Array) -> jax.Array:
@@ -63,19 +67,41 @@ def _adaptive_taps(old: int, new: int) -> tuple[np.ndarray[Any, Any], np.ndarray
     return np.where(taps < ends[:, None], taps, old), ends - starts
 
 
+def _taps(x: jax.Array, fill: Any, window: Window) -> list[jax.Array]:
+    """Return the first element of every window, then the second, and so on."""
+    lead = x.ndim - len(window)
+    x = lax.pad(x, fill, [(0, 0, 0)] * lead + [(s.before, s.after, 0) for s in window])
+    strides = [1] * lead + [slide.stride for slide in window]
+    spans = [
+        *x.shape[:lead],
+        *(n - s.reach + 1 for n, s in zip(x.shape[lead:], window, strict=True)),
+    ]
+    corners = itertools.product(*[[0]] * lead, *(range(0, s.reach, s.dilation) for s in window))
+    return [
+        lax.slice(x, corner, list(map(operator.add, corner, spans)), strides) for corner in corners
+    ]
+
+
 def _argmax(x: jax.Array, window: Window, size: Shape) -> jax.Array:
     rank = len(window or size)
     plane = x.shape[-rank:]
     positions = jnp.arange(math.prod(plane), dtype=np.int32).reshape(plane)
     pair = x, jnp.broadcast_to(positions, x.shape)
     initial = _lowest(x), _NOWHERE
+    if window and math.prod(slide.kernel for slide in window) <= FEW_TAPS:
+        # Unrolled, the comparisons are vectorised, which they are not in `reduce_window`.
+        taps = _taps(x, initial[0], window)
+        places = [
+            jnp.broadcast_to(each, taps[0].shape) for each in _taps(positions, _NOWHERE, window)
+        ]
+        return functools.reduce(_winner, zip(taps, places, strict=True))[1]
     if window:
         found: jax.Array = _reduce_windows(pair, initial, _winner, window, x.ndim)[1]
         return found
     for axis, new in enumerate(size, x.ndim - rank):
-        taps, lengths = _adaptive_taps(x.shape[axis], new)
-        taps = np.minimum(taps, taps[:, :1] + lengths[:, None] - 1)  # a repeat changes no maximum
-        gathered = tuple(jnp.take(each, taps, axis, mode="clip") for each in pair)
+        rows, lengths = _adaptive_taps(x.shape[axis], new)
+        rows = np.minimum(rows, rows[:, :1] + lengths[:, None] - 1)  # a repeat changes no maximum
+        gathered = tuple(jnp.take(each, rows, axis, mode="clip") for each in pair)
         pair = lax.reduce(gathered, initial, _winner, (axis + 1,))
     return pair[1]
 
