@@ -1,0 +1,131 @@
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jtransforms as jt
+from support import assert_close
+
+LARGE = 2**16
+
+
+def address(tensor):
+    return tensor._storage.value.unsafe_buffer_pointer()
+
+
+def test_the_right_hand_side_is_read_before_anything_is_written():
+    x = jt.arange(1.0, 5.0)
+    x[1:] += x[:-1]
+    assert x.tolist() == [1, 3, 5, 7]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x[3].fill_(1.0),
+        lambda x: x.t()[5, 1:3].copy_(x[0, :2]),
+        lambda x: x.index_add_(0, jt.tensor([1]), jt.ones(1, 256)),
+    ],
+)
+def test_a_small_write_reuses_the_buffer(write):
+    x = jt.zeros(256, 256) + 1
+    before = address(x)
+    write(x)
+    assert address(x) == before
+
+
+@pytest.mark.parametrize(
+    "share",
+    [
+        jt.clone,
+        jt.Tensor.jax,
+        jt.Tensor.numpy,
+        jax.tree.leaves,
+        jt.jit(jt.clone),
+        jt.vmap(jt.clone),
+    ],
+)
+def test_a_write_never_reaches_a_copy(share):
+    x = jt.zeros(LARGE) + 1
+    other = share(x)
+    x[0] = 5.0
+    x[1:].mul_(2)
+    assert_close(other, np.ones(LARGE))
+
+
+def test_a_write_never_reaches_a_saved_value_or_the_source_array():
+    source = np.ones(LARGE, np.float32)
+    x = jt.tensor(source) + 0
+    pull = jt.vjp(lambda w: w * x, jt.ones(()))[1]
+    x[:9] = 5.0
+    assert pull(jt.ones(LARGE))[0].item() == LARGE
+    copy = jt.tensor(source)
+    source[:] = 3
+    assert copy.sum().item() == LARGE
+
+
+def test_a_loop_of_writes_compiles_once(caplog):
+    x = jt.zeros(37)
+    x[0] = 0.5
+    with jax.log_compiles():
+        for i in range(1, 20):
+            x[i] = 0.1 * i
+    assert not [record for record in caplog.records if "Compiling" in record.message]
+    assert_close(x[1:20], 0.1 * np.arange(1, 20))
+
+
+def test_a_long_chain_of_views_stays_short_and_right():
+    x = base = jt.zeros(4, 600)
+    for _ in range(500):
+        x = x.t()[1:].t().unsqueeze(0)[0]
+    x[2, 0] = 5.0
+    assert base[2, 500].item() == base.sum().item() == 5
+    assert len(x._chain) < 25
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [jax.jit, jax.grad, lambda f: lambda a: jax.lax.scan(lambda c, _: (f(c), None), a, length=2)],
+)
+def test_no_outside_tensor_is_written_under_a_jax_transform(transform):
+    outside = jt.zeros(2)
+
+    def f(array):
+        jt.zeros(2)[0] = array
+        outside[0] = 1.0
+        return array
+
+    with pytest.raises(RuntimeError, match="made outside this JAX transform"):
+        transform(f)(jnp.ones(()))
+    assert outside.tolist() == [0, 0]
+
+
+def test_an_exception_ends_every_level():
+    def f(v):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        jt.jit(jt.vmap(jt.grad(jt.no_grad(f))))(jt.ones(2))
+    assert jt.is_grad_enabled()
+    assert jt.grad(lambda v: v * v)(jt.tensor(3.0)).item() == 6
+
+
+def test_each_thread_has_its_own_levels():
+    inside, results = threading.Barrier(2, timeout=60), {}
+
+    def cube(v):
+        inside.wait()
+        return v * v * v
+
+    def work(name, function):
+        results[name] = function(jt.tensor([1.0, 2.0])).tolist()
+
+    jobs = {"a": jt.vmap(jt.grad(cube)), "b": jt.grad(lambda x: jt.vmap(cube)(2 * x).sum())}
+    threads = [threading.Thread(target=work, args=job) for job in jobs.items()]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == {"a": [3, 12], "b": [24, 96]}
