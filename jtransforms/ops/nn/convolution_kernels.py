@@ -23,8 +23,10 @@ from jtransforms.ops.nn import convolution_patches as patches
 from jtransforms.ops.nn.pooling_kernels import widened
 from jtransforms.ops.nn.windows import Slide, Window, output_size
 
-#: Above this many elements in one example's patches, memory matters more than time.
-_MAX_PATCH_ELEMENTS = 2**25
+#: With more elements than this, one example's patches are too far from fitting in the cache.
+_MAX_PATCH_ELEMENTS = 2**21
+#: For an unpadded input, XLA builds all the patches at once, which is slow above this many elements.
+_MAX_UNTILED_ELEMENTS = 2**22
 #: With no more windows than this, XLA's reordering of the weights costs more than the patches.
 _FEW_WINDOWS = 64
 
@@ -82,14 +84,21 @@ def _is_tunable(x: Shape) -> bool:
 
 def prefers_patches(x: Shape, window: Window, groups: int, is_to_weight: bool) -> bool:
     """Return whether patches beat XLA's own convolution, for an input with one leading dimension."""
-    if not _is_tunable(x) or patches.patch_elements(x, window) > _MAX_PATCH_ELEMENTS:
+    if not _is_tunable(x) or (elements := patches.patch_elements(x, window)) > _MAX_PATCH_ELEMENTS:
         return False
     models, examples, channels = x[:3]
     if is_to_weight:
         return models > 1 or groups > 1 or all(slide.kernel == 1 for slide in window)
     is_depthwise = channels == groups > 1
-    return is_depthwise or (
-        models > 1 and examples * math.prod(output_size(window, x)) <= _FEW_WINDOWS
+    is_padded = any(slide.before or slide.after for slide in window)
+    return (
+        is_depthwise
+        or (
+            not is_padded
+            and examples * elements > _MAX_UNTILED_ELEMENTS
+            and jax.device_count() == 1
+        )
+        or (models > 1 and examples * math.prod(output_size(window, x)) <= _FEW_WINDOWS)
     )
 
 
@@ -106,19 +115,22 @@ def _each_model(
     return kernel(*operands).reshape(*models, *shape).astype(a.dtype)
 
 
+def _over_models(kernel: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Like `jax.vmap`, but one model gets no reshapes, which would keep transposes from cancelling."""
+    return lambda a, b: kernel(a[0], b[0])[None] if a.shape[0] == 1 else jax.vmap(kernel)(a, b)
+
+
 def _convolve(
     x: jax.Array, w: jax.Array, window: Window, groups: int, spread: Shape | None = None
 ) -> jax.Array:
     if spread is None and prefers_patches(x.shape, window, groups, is_to_weight=False):
         return patches.convolve(x, w, window, groups)
-    convolve = functools.partial(_by_xla, window=window, groups=groups, spread=spread)
+    together = _over_models(lambda x, w: _by_xla(x, w, window, groups, spread))
     if not _is_tunable(x.shape):
-        return jax.vmap(convolve)(x, w)
-    # XLA builds patches too, for all that it is given. It does best on larger tiles than ours.
-    cost = math.prod(x.shape[2:]) * math.prod(w.shape[3:])
-    examples = patches.tile_size(x.shape[1], cost, max(4 * patches.TILE_ELEMENTS, w.size // len(w)))
-    model = lambda x, w: patches.map_tiles(lambda x: convolve(x, w), examples, x)
-    return patches.map_tiles(jax.vmap(model), patches.tile_size(len(x), cost * x.shape[1]), x, w)
+        return together(x, w)
+    # To XLA, the models of one tile are groups, which it is slow at when they are large.
+    cost = math.prod(x.shape[1:]) * math.prod(w.shape[3:])
+    return patches.map_tiles(together, patches.tile_size(len(x), cost), x, w)
 
 
 @primitive("convolve", multilinear=True)
@@ -166,7 +178,7 @@ def to_weight_p(x: jax.Array, y: jax.Array, *, window: Window, groups: int) -> j
     def kernel(x: jax.Array, y: jax.Array) -> Any:
         if prefers_patches(x.shape, window, groups, is_to_weight=True):
             return patches.to_weight(x, y, window, groups)
-        return jax.vmap(lambda x, y: _to_weight_by_xla(x, y, window, groups))(x, y)
+        return _over_models(lambda x, y: _to_weight_by_xla(x, y, window, groups))(x, y)
 
     return _each_model(kernel, x, y, shape)
 

@@ -142,7 +142,9 @@ def resample_p(
             step = real(old) / real(new) if factors is None else real(1 / factors[index])
         axis = _Axis(old, new, step)
         if is_nearest:
-            result = jnp.take(result, _nearest(axis, mode != "nearest", is_direct), dim, mode="clip")
+            result = jnp.take(
+                result, _nearest(axis, mode != "nearest", is_direct), dim, mode="clip"
+            )
         elif old != new or (mode == "bicubic" and not antialias and not is_bytes):
             table = (
                 _filtered(axis, mode)
