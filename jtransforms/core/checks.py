@@ -96,9 +96,14 @@ def is_known(value: Value) -> bool:
 
 
 def to_host(value: Value, action: str, way_out: str) -> np.ndarray[Any, Any]:
+    """Return `to_array` of a value, as a NumPy array."""
+    return np.asarray(to_array(value, action, way_out))
+
+
+def to_array(value: Value, action: str, way_out: str) -> Value:
     """Return a value's contents, without their history, or explain why `action` cannot have them."""
     if is_known(value):
-        return np.asarray(constants.evaluate(innermost(value)))
+        return constants.evaluate(innermost(value))
     if any(isinstance(wrapper, BatchedTensor) for wrapper in wrappers(value)):
         reason = "which differ between the examples of a vmap"
     else:

@@ -45,15 +45,15 @@ class device:
     def __repr__(self) -> str:
         return f"device({str(self)!r})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return device, (str(self),)
+
     def jax(self) -> Any:
         """Return the `jax.Device`."""
         try:
             return jax.devices(self.type)[self.index or 0]
         except (RuntimeError, IndexError):
             raise RuntimeError(f"JAX has no device {self}; it has {jax.devices()}") from None
-
-
-device.__module__ = "jtransforms"
 
 
 def device_of(value: Value) -> device:
@@ -78,6 +78,9 @@ class _Named(enum.Enum):
         return f"jtransforms.{self.name}"
 
     __str__ = __repr__
+
+    def __reduce_ex__(self, protocol: object) -> str:
+        return self.name
 
 
 class layout(_Named):
@@ -106,6 +109,9 @@ class memory_format(_Named):
 
 
 MemoryFormat = memory_format
+
+# Pickles name the public module.
+device.__module__ = layout.__module__ = memory_format.__module__ = "jtransforms"
 
 
 def strides_for(source: Layout, format: MemoryFormat | None) -> Shape:

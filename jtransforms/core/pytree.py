@@ -16,11 +16,13 @@ from jtransforms.core.tensor import Tensor, handle, wrap
 from jtransforms.core.types import Shape, Value
 
 
-def refuse_live(action: str) -> NoReturn:
+def refuse_live(
+    action: str, way_out: str = "Run JAX code on it with jt.call_jax(function, *tensors)."
+) -> NoReturn:
     """Refuse to hand JAX or NumPy a value that one of our levels has wrapped."""
     raise TypeError(
         f"{action} is not possible for a tensor that vmap, grad or jvp is tracking: the batch or "
-        "the gradient would be lost. Run JAX code on it with jt.call_jax(function, *tensors)."
+        f"the gradient would be lost. {way_out}"
     )
 
 

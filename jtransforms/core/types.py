@@ -35,6 +35,11 @@ class Size(tuple[int, ...]):
     """The shape of a tensor."""
 
     __slots__ = ()
+    # Pickles name the public module.
+    __module__ = "jtransforms"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Size, (tuple(self),)
 
     def numel(self) -> int:
         """Return the number of elements in a tensor of this shape."""

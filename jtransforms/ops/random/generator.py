@@ -67,6 +67,9 @@ def _new_state(seed: int) -> Tensor:
 class Generator:
     """A stream of random numbers. Its draws differ from those that PyTorch makes for a seed."""
 
+    # Pickles name the public module.
+    __module__ = "jtransforms"
+
     def __init__(self, device: Any = "cpu") -> None:
         #: Draws do not depend on it: one generator serves tensors on any device.
         self.device = devices.device(device)
