@@ -8,6 +8,8 @@ from jtransforms import fft as fft
 from jtransforms import func as func
 from jtransforms import linalg as linalg
 from jtransforms import nn as nn
+from jtransforms import return_types as return_types
+from jtransforms import serialization as serialization
 from jtransforms import special as special
 from jtransforms import testing as testing
 from jtransforms import utils as utils
@@ -15,6 +17,7 @@ from jtransforms.constants import *
 from jtransforms.core.grad_mode import *
 from jtransforms.core.view_func import ViewFunc as ViewFunc
 from jtransforms.func import *
+from jtransforms.interop.dlpack import *
 from jtransforms.ops.arithmetic import *
 from jtransforms.ops.bessel import *
 from jtransforms.ops.calculus import *

@@ -1,0 +1,111 @@
+"""Pickles of tensors. Every later release must read what this module writes; see docs/jax.md.
+
+A tensor is pickled as a view of a storage. Pickle stores an object once however often it is
+named, and that is what keeps aliasing.
+"""
+
+from __future__ import annotations
+
+import copyreg
+from typing import Any
+
+import numpy as np
+
+from jtransforms.core import access, checks, convert, dtypes, history, viewing, views
+from jtransforms.core.dtypes import DType
+from jtransforms.core.layout import Layout
+from jtransforms.core.operator import attach
+from jtransforms.core.pytree import refuse_live
+from jtransforms.core.storage import Storage
+from jtransforms.core.tensor import Tensor, handle, wrap
+from jtransforms.core.types import Shape
+
+FORMAT_VERSION = 1
+
+_WAY_OUT = "Return it from the transformed function, and pickle it there."
+
+
+def _check_version(version: int) -> None:
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"this pickle has tensors in format {version}, and this release of jtransforms reads "
+            f"formats up to {FORMAT_VERSION}. Upgrade jtransforms."
+        )
+
+
+def _named(name: str) -> DType:
+    found: DType = getattr(dtypes, name)
+    return found
+
+
+def rebuild_storage(
+    version: int, dtype: str, data: np.ndarray[Any, Any], stride: Shape
+) -> tuple[Tensor, str]:
+    """Return a tensor that shows a whole new storage, and the type that it was saved with."""
+    _check_version(version)
+    saved = _named(dtype)
+    if saved is dtypes.bfloat16:
+        data = data.astype(np.uint16).view(saved.dtype)
+    return wrap(convert.from_host(data, dtypes.canonical(saved)), tuple(stride)), dtype
+
+
+def rebuild_tensor(
+    version: int,
+    storage: tuple[Tensor, str],
+    dtype: str,
+    size: Shape,
+    stride: Shape,
+    storage_offset: int,
+    is_conj: bool,
+    is_neg: bool,
+) -> Tensor:
+    """Return a view of what `rebuild_storage` gave."""
+    _check_version(version)
+    base, stored, saved = storage[0], _named(storage[1]), _named(dtype)
+    is_narrowed = dtypes.narrowed(stored) is not stored or dtypes.narrowed(saved) is not saved
+    if is_narrowed and stored.to_real() is not saved.to_real():
+        raise RuntimeError(f"this pickle views {stored} as {saved}, which needs jax_enable_x64")
+    whole = base._layout
+    geometry = tuple(size), tuple(stride), dtypes.narrowed(saved), storage_offset
+    if geometry == (whole.shape, whole.strides, whole.dtype, 0) and not (is_conj or is_neg):
+        return handle(base._storage, whole)
+    layout = Layout(*geometry, conj=is_conj, neg=is_neg)
+    viewing.check_in_bounds("unpickling", handle(base._storage, layout), layout)
+    result = viewing.view_at(base, layout)
+    result._base = None
+    return result
+
+
+def _reduce_storage(storage: Storage) -> tuple[Any, ...]:
+    layout = storage.layout
+    data = checks.to_host(access.read(handle(storage, layout)), "Pickling", _WAY_OUT)
+    if layout.dtype is dtypes.bfloat16:  # NumPy has no name for it
+        data = data.view(np.uint16)
+    return rebuild_storage, (FORMAT_VERSION, layout.dtype.name, data, layout.strides)
+
+
+def _reduce(input: Tensor) -> tuple[Any, ...]:
+    """Describe the tensor to `pickle`, with its whole storage."""
+    if type(input) is not Tensor:
+        raise TypeError(f"cannot pickle a {type(input).__name__}. Pickle dense tensors instead.")
+    storage, layout = access.locate(input), input._layout
+    base = access.read(handle(input._storage, storage.layout, gate=input._gate))
+    if layout.mapped or history.is_tracked(base):
+        refuse_live("Pickling", _WAY_OUT)
+    if not layout.strided:
+        raise RuntimeError(
+            f"cannot pickle a view of shape {layout.shape} that strides do not describe, such as a "
+            "user-defined one. Pickle its base, or a .clone()."
+        )
+    offset = views.offset_value(layout)
+    if not isinstance(offset, int):
+        offset = int(checks.to_host(offset, "Pickling", _WAY_OUT))
+    view = layout.dtype.name, layout.shape, layout.strides, offset, layout.conj, layout.neg
+    return rebuild_tensor, (FORMAT_VERSION, storage, *view)
+
+
+attach("__reduce__", _reduce)
+copyreg.pickle(Storage, _reduce_storage)
+
+# Pickles name the public module.
+rebuild_storage.__module__ = rebuild_tensor.__module__ = "jtransforms.serialization"

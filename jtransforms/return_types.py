@@ -1,0 +1,41 @@
+"""The named tuples that operators return. Pickles name them here, so every release keeps them."""
+
+from jtransforms.ops.axiswise import ValuesIndices
+from jtransforms.ops.extrema import MinMax
+from jtransforms.ops.linalg.determinants import SlogdetResult
+from jtransforms.ops.linalg.factorizations import (
+    CholeskyResult,
+    LUFactorExResult,
+    LUFactorResult,
+    LUResult,
+    QRResult,
+)
+from jtransforms.ops.linalg.least_squares import LstsqResult
+from jtransforms.ops.linalg.solvers import InverseResult, SolveResult
+from jtransforms.ops.linalg.spectral import EigenResult, SVDResult
+from jtransforms.ops.linalg.top_level import TriangularSolveResult, USVResult
+from jtransforms.ops.rounding import Frexp
+from jtransforms.ops.statistics import Histogram
+
+__all__ = [
+    "CholeskyResult",
+    "EigenResult",
+    "Frexp",
+    "Histogram",
+    "InverseResult",
+    "LUFactorExResult",
+    "LUFactorResult",
+    "LUResult",
+    "LstsqResult",
+    "MinMax",
+    "QRResult",
+    "SVDResult",
+    "SlogdetResult",
+    "SolveResult",
+    "TriangularSolveResult",
+    "USVResult",
+    "ValuesIndices",
+]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__
