@@ -61,6 +61,18 @@ class Tensor(Methods):
         """Undo `_parts`."""
         raise NotImplementedError
 
+    def _open(self) -> tuple[Tensor, Any]:
+        """Return the dense tensor that derivatives are taken of, and a subclass's shell around it.
+
+        `shell.unflatten([dense])` closes it again, and `shell.fit(other)` gives the dense tensor
+        for a tangent or a cotangent.
+        """
+        return self, None
+
+    def _map(self, name: str, run: Any, leaves: list[Any], dims: list[Any], chunk: Any) -> Any:
+        """Do the work of a `vmap` that maps this instance of a subclass. See `chunking.Run`."""
+        return NotImplemented
+
     @property
     def shape(self) -> Size:
         """The size of each dimension. Under `vmap`, that of one example."""

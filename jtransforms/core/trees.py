@@ -67,6 +67,23 @@ def dense_tensors(tree: Any) -> list[Tensor]:
     return found
 
 
+def open_subclasses(leaves: list[Any], structure: Structure) -> tuple[list[Any], Structure]:
+    """Make each subclass of `Tensor` that can `_open` a node, with one dense leaf."""
+    if all(type(leaf) is Tensor for leaf in leaves):
+        return leaves, structure
+    remaining, dense = iter(leaves), []
+
+    def opened(part: Structure) -> Structure:
+        if part is not None:
+            return part if part is _NONE else (part[0], part[1], tuple(map(opened, part[2])))
+        leaf = next(remaining)
+        inner, shell = leaf._open() if isinstance(leaf, Tensor) else (leaf, None)
+        dense.append(inner)
+        return None if shell is None else (type(leaf), shell, (None,))
+
+    return dense, opened(structure)
+
+
 def build(structure: Structure, leaves: Iterator[Any]) -> Any:
     """Rebuild a tree, taking as many leaves as it needs."""
     if structure is None:
@@ -108,6 +125,8 @@ def flatten_like(tree: Any, structure: Structure, *, prefix: bool = False) -> li
     a leaf stands for a whole subtree, and is repeated.
     """
     parts = children_of(tree)
+    if structure is not None and issubclass(structure[0], Tensor):
+        return [None if tree is None else structure[1].fit(tree)]
     if tree is None and structure is _NONE:
         return []
     if parts is None:

@@ -27,7 +27,7 @@ Run = Callable[[list[Any], int, Value], Stacked]
 _starts_p = Primitive("chunk_starts", lambda *, stop, step: jnp.arange(0, stop, step))
 
 
-class _Rehearsal(Region):
+class Rehearsal(Region):
     """Drops writes to what the examples share, such as a counter or a generator: they happen once."""
 
     def __init__(self, mapped: set[Storage]) -> None:
@@ -62,7 +62,7 @@ def in_chunks(
         return run(parts, count, first)
 
     def rehearse(first: Value) -> Values:
-        with _Rehearsal({access.locate(leaf) for leaf, _ in mapped}):
+        with Rehearsal({access.locate(leaf) for leaf, _ in mapped}):
             outputs, out_dims, _ = piece(first, chunk)
             return {i: access.read(outputs[i]) for i, dim in enumerate(out_dims) if dim is not None}
 

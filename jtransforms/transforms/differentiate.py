@@ -46,7 +46,7 @@ def split_arguments(
 
 def differentiable_leaves(name: str, primals: Any) -> tuple[list[Tensor], trees.Structure]:
     """Return the tensors to differentiate by. `None`s stay in the structure, and are no leaves."""
-    leaves, structure = trees.flatten(primals, none_is_leaf=False)
+    leaves, structure = trees.open_subclasses(*trees.flatten(primals, none_is_leaf=False))
     tensors = []
     for leaf in leaves:
         tensor = convert.to_tensor(leaf) if isinstance(leaf, float) else convert.as_array_like(leaf)
@@ -100,7 +100,7 @@ def _split_aux(name: str, result: Any, has_aux: bool) -> tuple[Any, Any]:
 
 
 def _output_tensors(name: str, result: Any) -> tuple[list[Tensor], trees.Structure]:
-    leaves, structure = trees.flatten(result, none_is_leaf=False)
+    leaves, structure = trees.open_subclasses(*trees.flatten(result, none_is_leaf=False))
     tensors = [convert.as_array_like(leaf) for leaf in leaves]
     if not tensors or any(tensor is NotImplemented for tensor in tensors):
         kinds = ", ".join(type(leaf).__name__ for leaf in leaves) or repr(result)

@@ -58,7 +58,6 @@ def vmap(
     def mapped(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = trees.flatten(args)
         dims = _input_dims(name, in_dims, leaves, structure)
-        size = _batch_size(name, leaves, dims)
 
         def run(given: list[Any], size: int, first: Value = None) -> Stacked:
             with VmapLevel(size, randomness, first) as level:
@@ -71,6 +70,12 @@ def vmap(
                 result = func(*trees.unflatten(structure, examples), **kwargs)
                 return _stack_outputs(name, level, result, out_dims)
 
+        for leaf, dim in zip(leaves, dims, strict=True):
+            if dim is not None and type(leaf) is not Tensor:
+                result = leaf._map(name, run, leaves, dims, chunk_size)
+                if result is not NotImplemented:
+                    return result
+        size = _batch_size(name, leaves, dims)
         if chunk_size is not None and chunk_size < size:
             return in_chunks(run, leaves, dims, size, chunk_size)
         outputs, _, output_structure = run(leaves, size)

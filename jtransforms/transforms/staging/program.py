@@ -20,6 +20,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, set_current_trace, take_c
 
 from jtransforms.core import access, dtypes
 from jtransforms.core.batching import BatchedTensor
+from jtransforms.core.guards import Guard
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import EAGER, state, trace_state
 from jtransforms.core.storage import DONATION_BYTES, Storage, entropy_lock
@@ -92,6 +93,12 @@ class _Tracing(Region):
         self.edges: dict[int, list[Edge]] = {}
         self.captures: dict[Storage, _Capture] = {}
         self.outer_trace: Any = None
+        self.guards: list[Guard] = []
+
+    def trace_back(self, values: Sequence[Value]) -> tuple[Sequence[Any], Sequence[Value]]:
+        places = {id(leaf): place for place, leaf in enumerate(self.leaves)}
+        sources = [places.get(id(value), value) for value in values]
+        return sources, [self.packer.leaves[s] if type(s) is int else s for s in sources]
 
     def stand_in(self, storage: Storage) -> Storage:
         outer = self.outside(storage)
@@ -178,6 +185,7 @@ class Program:
 
         jax.make_jaxpr(enclosing)()
         self.captures = list(region.captures.values())
+        self._guards = region.guards
         self._generators = [capture for capture in self.captures if capture.storage.is_entropy]
         closes_over_edges = any(type(x) is not int for t in self.tapes.values() for x in t.inputs)
         #: False if the program holds something that ends with this call.
@@ -270,7 +278,7 @@ class Program:
 
     def bind(self, inputs: Inputs) -> Bound | None:
         """Add the captured storages to a call's inputs, or return `None` if the trace does not fit."""
-        if not self.captures:
+        if not self.captures and not self._guards:
             return Bound(inputs.storages, inputs.packer)
         storages, packer, explicit = (
             inputs.storages.copy(),
@@ -290,7 +298,8 @@ class Program:
             if has_escaped or storage in explicit or packer.pack(value) != capture.form:
                 return None
             storages.append(storage)
-        return Bound(storages, packer)
+        holds = all(guard.holds(packer.leaves) for guard in self._guards)
+        return Bound(storages, packer) if holds else None
 
     def leaves_after(self, leaves: list[Value], outputs: Sequence[Value]) -> list[Value]:
         """Return the leaves that the forms of results, writes and saved values refer to."""

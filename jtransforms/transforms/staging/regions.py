@@ -63,6 +63,10 @@ class Region:
         inner.condition, inner.is_entropy = outer.condition, outer.is_entropy
         return inner
 
+    def trace_back(self, values: Sequence[Value]) -> tuple[Sequence[Any], Sequence[Value]]:
+        """Return the values twice: with this region's inputs as positions, and as seen outside."""
+        return values, values
+
     def written(self) -> list[Storage]:
         """Return the outside storages whose stand-ins were written to."""
         return [outer for outer, inner in self.stand_ins.items() if inner.version]
