@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from typing import Any
@@ -70,7 +71,7 @@ def grid_sample_p(x: jax.Array, grid: jax.Array, **options: Any) -> jax.Array:
         index = index * length + places.astype(np.int32)
         weight = weight * weights.reshape(shape)
     index = jnp.where(is_inside, index, math.prod(size))
-    read = jax.vmap(lambda image, index: jnp.take(image, index, 1, mode="fill", fill_value=0))
+    read = jax.vmap(functools.partial(jnp.take, axis=1, mode="fill", fill_value=0))
     samples = read(flattened(widened(x), len(size)), index) * weight[:, None]
     return flattened(samples, len(size)).sum(-1).reshape(batch, channels, *points).astype(x.dtype)
 
