@@ -14,6 +14,7 @@ from typing import Any
 import jax
 from jax.core import Tracer
 
+from jtransforms.core.state import bar_shortcut
 from jtransforms.core.types import Value
 
 
@@ -58,6 +59,7 @@ def _known(value: Value) -> Value:
 def evaluate(value: Value) -> Value:
     """Return the concrete array for a value that `is_constant`."""
     if not isinstance(value, Tracer):
+        bar_shortcut()
         return value
     pending = [value]
     with jax.core.eval_context():

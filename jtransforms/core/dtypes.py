@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import builtins
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jtransforms.core.errors import warn
 
 BOOLEAN, INTEGRAL, FLOATING, COMPLEX = range(4)
 
@@ -128,10 +129,9 @@ def canonical(requested: Any) -> DType:
     actual = narrowed(requested)
     if actual is not requested and actual.category >= FLOATING and not _warned:
         _warned = True
-        warnings.warn(
+        warn(
             f"{requested} is not available, so {actual} is used. For 64-bit types, call "
-            "jax.config.update('jax_enable_x64', True) or set JAX_ENABLE_X64=1.",
-            stacklevel=4,
+            "jax.config.update('jax_enable_x64', True) or set JAX_ENABLE_X64=1."
         )
     return actual
 

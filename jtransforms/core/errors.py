@@ -1,19 +1,36 @@
-"""Short tracebacks."""
+"""Tracebacks and warnings that point at the user's own line."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+import warnings
 from collections.abc import Callable
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import ParamSpec, TypeVar
 
 import jax
+
+from jtransforms.core.state import bar_shortcut
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _HIDDEN = ("jtransforms", "jax", contextlib.__name__)
+
+
+def _is_hidden(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _HIDDEN
+
+
+def warn(message: str) -> None:
+    """Issue a `UserWarning` from the nearest line of the user's code."""
+    bar_shortcut()
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and _is_hidden(frame):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def trim_traceback(error: BaseException) -> None:
@@ -23,7 +40,7 @@ def trim_traceback(error: BaseException) -> None:
     kept = []
     entry = error.__traceback__
     while entry is not None:
-        if entry.tb_frame.f_globals.get("__name__", "").partition(".")[0] not in _HIDDEN:
+        if not _is_hidden(entry.tb_frame):
             kept.append(entry)
         entry = entry.tb_next
     trimmed = None

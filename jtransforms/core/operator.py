@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
@@ -14,9 +13,10 @@ from jtransforms.core import access, viewing
 from jtransforms.core.apply import Update
 from jtransforms.core.arguments import Signature, subclasses_among
 from jtransforms.core.convert import as_array_like
-from jtransforms.core.errors import trim_traceback
+from jtransforms.core.errors import trim_traceback, warn
 from jtransforms.core.methods import Methods
 from jtransforms.core.promotion import can_cast
+from jtransforms.core.shortcuts import Shortcuts
 from jtransforms.core.state import state
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import NUMBER_TYPES, Number
@@ -79,12 +79,20 @@ OPERATORS: dict[str, Operator] = {}
 METHODS: dict[str, Any] = {}
 
 
+_NO_SHORTCUT = ("view", "inplace", "attribute", "host")
+
+
 def _entry_point(op: Operator) -> Callable[..., Any]:
     function, ready = op.function, op.signature.ready
+    shortcuts = Shortcuts(op.dispatch) if op.tags.isdisjoint(_NO_SHORTCUT) else None
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
+            if shortcuts and not (state.levels or state.recorder) and state.kernel_log is None:
+                result = shortcuts.call(args, kwargs)
+                if result is not NotImplemented:
+                    return result
             if not kwargs and state.recorder is None:
                 for argument, types in zip(args, ready, strict=False):
                     if type(argument) not in types:
@@ -131,7 +139,7 @@ def _write_out(name: str, result: Any, out: Any) -> Any:
     for value, target in zip(results, targets, strict=True):
         if type(target) is Tensor and target.shape != value.shape:
             if 0 not in target.shape:
-                warnings.warn(f"{name}: out= is resized to {tuple(value.shape)}", stacklevel=4)
+                warn(f"{name}: out= is resized to {tuple(value.shape)}")
             value = OPERATORS["clone"].call(value)  # it may be a view of the target
             viewing.resize(name, target, tuple(value.shape))
         OPERATORS["copy_"].call(target, value)

@@ -165,6 +165,8 @@ class Primitive:
             if state.grad_floor or not state.grad_enabled:
                 result = jax.lax.stop_gradient(result)  # `no_grad` binds `jax.grad` too
             constants.note(kernel, operands, result)
+        elif state.kernel_log is not None:
+            state.kernel_log.append((kernel, operands, result))
         return result
 
     def compiled(self, static: dict[str, Any], donate: bool = False) -> Callable[..., Any]:

@@ -99,6 +99,8 @@ class State(threading.local):
     condition: Condition | None = None
     #: While `make_fx` traces, it is told of each operator, kernel and check.
     recorder: Any = None
+    #: While an eager call is watched, each kernel that runs, with its operands and result.
+    kernel_log: list[Any] | None = None
 
 
 state = State()
@@ -109,6 +111,12 @@ trace_state: Callable[[], Any] = get_opaque_trace_state
 with jax.core.eval_context():
     #: JAX's trace state when nothing is being traced.
     EAGER = trace_state()
+
+
+def bar_shortcut() -> None:
+    """Note that the running operator call does more than run a kernel, and must do so each time."""
+    if state.kernel_log is not None:
+        state.kernel_log += [None, None]
 
 
 def is_tracing() -> bool:

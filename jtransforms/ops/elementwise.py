@@ -11,16 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jtransforms.core import access, dtypes, shapes
+from jtransforms.core import dtypes, shapes
 from jtransforms.core.apply import evaluate, result_type
 from jtransforms.core.dtypes import BOOLEAN, COMPLEX, FLOATING, INTEGRAL, DType
 from jtransforms.core.layout import pointwise_strides
 from jtransforms.core.operator import Operand, operator
-from jtransforms.core.primitive import Primitive, is_concrete, register
+from jtransforms.core.primitive import Primitive, register
 from jtransforms.core.promotion import Promotion
-from jtransforms.core.state import is_tracing, state
-from jtransforms.core.storage import Storage
-from jtransforms.core.tensor import Tensor, handle, wrap
+from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.values import cast_array
 
 POINTWISE: tuple[str, ...] = ("pointwise",)
@@ -70,16 +68,12 @@ class Pointwise(Primitive):
         self.promotion = promotion
         self.masks = masks
         self.accepts = accepts
-        self._takes_floats = FLOATING in accepts and not masks
-        self._direct: dict[Any, Callable[..., Any]] = {}
         register(self)
         POINTWISE_PRIMITIVES.append(self)
 
     def on(self, *operands: Any, dtype: DType | None = None, **static: Any) -> Tensor:
         """Apply the primitive to tensors, numbers and `None`s. `dtype` overrides the promotion."""
         if dtype is None:
-            if not static and (quick := self._on_alike(operands)) is not None:
-                return quick
             dtype = self.promotion.apply(result_type(*operands[self.masks :]))
         if dtype.category not in self.accepts:
             raise NotImplementedError(
@@ -99,38 +93,6 @@ class Pointwise(Primitive):
         result, is_new = evaluate(self, given, static)
         strides = None if is_plain else pointwise_strides(result.shape, layouts)
         return wrap(result, strides, owned=is_new)
-
-    def _on_alike(self, operands: tuple[Any, ...]) -> Tensor | None:
-        """Run the kernel directly on real numbers and on floats of one contiguous layout.
-
-        Outside all transforms, such operands leave nothing to promote, broadcast or bind.
-        """
-        if state.levels or state.region or state.recorder or not self._takes_floats:
-            return None
-        layout, given = None, []
-        for operand in operands:
-            kind = type(operand)
-            if kind is float or kind is int:
-                given.append(float(operand))
-                continue
-            if kind is not Tensor or layout not in (None, operand._layout):
-                return None
-            layout = operand._layout
-            is_whole = layout is operand._storage.layout and not operand._chain
-            if not (is_whole and layout.plain and layout.dtype.is_floating_point):
-                return None
-            given.append(value := access.peek(operand))
-            if not is_concrete(value):
-                return None
-        if layout is None or is_tracing():
-            return None
-        dtype = layout.dtype.dtype
-        if (kernel := self._direct.get(dtype)) is None:
-            kernel = self._direct[dtype] = self.compiled({"dtype": dtype})
-        result = kernel(*given)
-        if result.dtype is not dtype:
-            return wrap(result, owned=True)
-        return handle(Storage(result, layout, True), layout)
 
 
 class Numbers(enum.Enum):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 
 import jax
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 
 from jtransforms.core import dtypes, shapes
 from jtransforms.core.dtypes import DType
+from jtransforms.core.errors import warn
 from jtransforms.core.operator import operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
@@ -206,10 +206,9 @@ def _moments(
     dims = reduced_dims(input, dim)
     freedom = count_along(input, dims) - correction
     if freedom <= 0:
-        warnings.warn(
+        warn(
             f"{name}: degrees of freedom is <= 0: the correction is {correction}, and each result "
-            f"has {count_along(input, dims)} elements",
-            stacklevel=4,
+            f"has {count_along(input, dims)} elements"
         )
     divisor, root = float(max(freedom, 0)), name.startswith("std")
     if name.endswith("mean"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -15,6 +14,7 @@ from jtransforms.core.access import read
 from jtransforms.core.apply import apply, apply_many
 from jtransforms.core.devices import FactoryOptions
 from jtransforms.core.dtypes import DType
+from jtransforms.core.errors import warn
 from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.promotion import promote_types
@@ -211,7 +211,7 @@ def istft(
     if stop <= start:
         raise RuntimeError(f"istft: the signal would have {stop - start} samples")
     if stop > total:
-        warnings.warn(f"istft: the signal is padded with zeros to length={length}", stacklevel=3)
+        warn(f"istft: the signal is padded with zeros to length={length}")
     signal, envelope = apply_many(
         istft_p,
         input,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from jtransforms.core import checks, dtypes, shapes
 from jtransforms.core.access import read
 from jtransforms.core.apply import apply, apply_many
+from jtransforms.core.errors import warn
 from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.promotion import Promotion
@@ -206,9 +206,7 @@ def cov(
     weights = fweights if aweights is None else aweights * (1 if fweights is None else fweights)
     if weights is None:
         if count <= correction:
-            warnings.warn(
-                f"cov: degrees of freedom is <= 0 with {count} observations", stacklevel=3
-            )
+            warn(f"cov: degrees of freedom is <= 0 with {count} observations")
         centred = rows - rows.mean(1, keepdim=True)
         return (centred @ centred.mH / max(count - correction, 0)).squeeze()
     total = weights.sum()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from jtransforms.core import access, checks, dtypes, shapes, views
 from jtransforms.core.convert import as_array_like, to_tensor
+from jtransforms.core.errors import warn
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.view_kernels import Cut
 from jtransforms.core.viewing import view_of
@@ -63,7 +63,7 @@ def _entry(entry: Any) -> Any:
             "Use .long()."
         )
     if tensor.dtype is dtypes.uint8:
-        warnings.warn("a uint8 index is read as a mask; use .bool() or .long()", stacklevel=2)
+        warn("a uint8 index is read as a mask; use .bool() or .long()")
         return tensor.bool()
     return tensor
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 from jtransforms.core import trees
-from jtransforms.core.errors import trim_traceback
+from jtransforms.core.errors import trim_traceback, warn
 from jtransforms.core.state import EAGER, state, trace_state
 from jtransforms.transforms.staging import calls
 from jtransforms.transforms.staging.encoding import Decoder, Encoder, Form
@@ -65,10 +64,9 @@ def jit(func: Callable[..., Any] | None = None, *, check_indices: bool = True) -
 
     def trace(form: Form, inputs: Inputs) -> Program:
         if programs.traces == _STORM:
-            warnings.warn(
+            warn(
                 f"{name} has been compiled {_STORM} times. Each new shape, and each new value of an "
-                "argument that is not a tensor, compiles again: pass numbers that vary as tensors.",
-                stacklevel=5,
+                "argument that is not a tensor, compiles again: pass numbers that vary as tensors."
             )
         return calls.trace(name, func, form, inputs, check_indices)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from jtransforms.core import dtypes, shapes
 from jtransforms.core.convert import to_tensor
 from jtransforms.core.dtypes import DType
-from jtransforms.core.errors import api_boundary
+from jtransforms.core.errors import api_boundary, warn
 from jtransforms.core.operator import in_place_of, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
@@ -258,11 +257,11 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return gate_p.on(input.narrow(dim, 0, half), input.narrow(dim, half, half))
 
 
-def _softmax_dim(name: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
+def _softmax_dim(name: str, input: Tensor, dim: int | None) -> int:
     if dim is not None:
         return dim
     message = f"Implicit dimension choice for {name} is deprecated. Pass dim=."
-    warnings.warn(message, stacklevel=stacklevel + 1)
+    warn(message)
     return 0 if input.ndim in (0, 1, 3) else 1
 
 
@@ -275,7 +274,7 @@ def softmax(
 ) -> Tensor:
     """Exponentiate, and scale each slice along `dim` to a sum of 1."""
     input = to_tensor(input)
-    return input.softmax(_softmax_dim("softmax", input, dim, _stacklevel), dtype=dtype)
+    return input.softmax(_softmax_dim("softmax", input, dim), dtype=dtype)
 
 
 @api_boundary
@@ -284,7 +283,7 @@ def softmin(
 ) -> Tensor:
     """Return the softmax of `-input`."""
     input = to_tensor(input)
-    return (-input).softmax(_softmax_dim("softmin", input, dim, _stacklevel), dtype=dtype)
+    return (-input).softmax(_softmax_dim("softmin", input, dim), dtype=dtype)
 
 
 @api_boundary
@@ -293,7 +292,7 @@ def log_softmax(
 ) -> Tensor:
     """Return the logarithm of the softmax, without overflow."""
     input = to_tensor(input)
-    return input.log_softmax(_softmax_dim("log_softmax", input, dim, _stacklevel), dtype=dtype)
+    return input.log_softmax(_softmax_dim("log_softmax", input, dim), dtype=dtype)
 
 
 def tanh(input: Tensor) -> Tensor:

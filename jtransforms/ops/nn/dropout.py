@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jtransforms.core import dtypes, shapes
+from jtransforms.core.errors import warn
 from jtransforms.core.operator import Operand, in_place_of
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Shape
@@ -88,7 +88,7 @@ def dropout2d(
     """Drop whole channels of an input of shape `(N, C, H, W)`. See `dropout`."""
     if input.ndim != 4:
         message = f"dropout2d: a {input.ndim}-D input is read as (N, C, ...); 4-D is expected"
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     return _drop("dropout2d", input, p, training, 2)
 
 
@@ -99,7 +99,7 @@ def dropout3d(
     """Drop whole channels of an input of shape `(N, C, D, H, W)` or `(C, D, H, W)`."""
     if input.ndim not in (4, 5):
         message = f"dropout3d: a {input.ndim}-D input is read as (C, ...); 4-D or 5-D is expected"
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     return _drop("dropout3d", input, p, training, 2 if input.ndim == 5 else 1)
 
 
@@ -157,7 +157,7 @@ def gumbel_softmax(
 ) -> Tensor:
     """Draw relaxed one-hot samples. With `hard` they are one-hot, with the relaxed gradient."""
     if eps != 1e-10:
-        warnings.warn("gumbel_softmax: eps is deprecated and has no effect", stacklevel=2)
+        warn("gumbel_softmax: eps is deprecated and has no effect")
     dtype, dim = floating("gumbel_softmax", logits), shapes.wrap_dim(dim, logits.ndim)
     if isinstance(tau, Tensor):
         shapes.check_broadcasts_to("gumbel_softmax", tau._layout.shape, logits._layout.shape)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ import numpy as np
 
 from jtransforms.core import shapes
 from jtransforms.core.apply import apply
+from jtransforms.core.errors import warn
 from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.tensor import Tensor
@@ -90,7 +90,7 @@ def affine_grid_p(theta: jax.Array, *, size: Shape, align_corners: bool) -> jax.
 
 def _alignment(name: str, align_corners: bool | None) -> bool:
     if align_corners is None:
-        warnings.warn(f"{name}: align_corners is not given, so False is used", stacklevel=4)
+        warn(f"{name}: align_corners is not given, so False is used")
     return bool(align_corners)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from jtransforms.core import checks, shapes
 from jtransforms.core.access import peek
 from jtransforms.core.apply import result_type
 from jtransforms.core.dtypes import DType
+from jtransforms.core.errors import warn
 from jtransforms.core.layout import pointwise_strides
 from jtransforms.core.operator import Operand
 from jtransforms.core.promotion import Promotion
@@ -35,7 +35,7 @@ def reduction_of(
         averages = size_average is None or size_average
         reduction = ("mean" if averages else "sum") if reduce is None or reduce else "none"
         message = f"size_average and reduce are deprecated. Use reduction={reduction!r}."
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(
             f"{reduction!r} is not a valid value for reduction. Use 'none', 'mean' or 'sum'."
@@ -129,10 +129,9 @@ def _check_pair(name: str, input: Tensor, target: Tensor, weight: Tensor | None 
             f"{tuple(weight.shape)}"
         )
     if input.shape != target.shape:
-        warnings.warn(
+        warn(
             f"{name}: using a target size {tuple(target.shape)} that is different to the input size "
-            f"{tuple(input.shape)}. They are broadcast, which is rarely meant.",
-            stacklevel=2,
+            f"{tuple(input.shape)}. They are broadcast, which is rarely meant."
         )
 
 
@@ -280,7 +279,7 @@ def kl_div(
     by_batch = reduction == "batchmean"
     if reduction == "mean" and size_average is None and reduce is None:
         message = "kl_div: reduction='mean' divides by the support size too. 'batchmean' does not."
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     reduction = reduction_of("sum" if by_batch else reduction, size_average, reduce)
     dtype = result_type(input, target)
     loss = kl_div_p.of(input, target, reduction=reduction, dtype=dtype, log_target=bool(log_target))

@@ -67,6 +67,7 @@ class Encoder:
         #: The lists and dicts, which a function may change.
         self.containers: list[Any] = []
         self._seen: dict[int, int] = {}
+        self._region = state.region
 
     def know(self, tensors: Sequence[Tensor]) -> None:
         """Treat tensors as encoded already."""
@@ -86,7 +87,9 @@ class Encoder:
             if (earlier := self._seen.setdefault(id(node), count)) != count:
                 return "same", earlier
             self.tensors.append(node)
-            storage = access.locate(node)
+            storage = node._storage
+            if storage.moved or storage.region is not self._region or type(storage) is not Storage:
+                storage = access.locate(node)
             if node._layout is storage.layout and not node._chain and node._gate is None:
                 return self.storages.setdefault(storage, len(self.storages))
             return self.view(node)

@@ -1,0 +1,106 @@
+"""Lets an eager operator call go straight to its kernel.
+
+Outside all transforms, what an operator does is decided by its tensors' layouts and its other
+arguments, unless it looks at the contents. So the first call is watched. If it only ran one kernel
+on its arguments, later calls like it skip the checks, the promotion and the levels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax.core import Tracer
+
+from jtransforms.core import dtypes
+from jtransforms.core.layout import Layout
+from jtransforms.core.primitive import Wrapper
+from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.storage import Storage
+from jtransforms.core.tensor import Tensor, handle
+from jtransforms.core.types import NUMBER_TYPES
+
+_PLAIN = frozenset({bool, int, str, type(None)})
+_MOST_ENTRIES = 512
+
+
+class _Shortcut(NamedTuple):
+    kernel: Callable[..., Any]
+    #: The kernel's operands, as positions among the tensors' arrays followed by `numbers`.
+    places: tuple[int, ...]
+    numbers: list[Any]
+    layout: Layout
+
+
+class Shortcuts:
+    """What is known about the eager calls of one operator."""
+
+    def __init__(self, dispatch: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        self._dispatch = dispatch
+        self._known: dict[tuple[Any, ...], _Shortcut | None] = {}
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return the operator's result, or `NotImplemented` to leave the call to the usual path."""
+        key: list[Any] = [dtypes.x64_enabled(), dtypes.get_default_dtype().name, *kwargs]
+        arrays: list[Any] = []
+        for argument in (*args, *kwargs.values()) if kwargs else args:
+            kind = type(argument)
+            if kind is Tensor:
+                storage, layout = argument._storage, argument._layout
+                if type(storage) is not Storage or layout is not storage.layout or argument._chain:
+                    return NotImplemented
+                if storage.moved or isinstance(storage.value, (Wrapper, Tracer)):
+                    return NotImplemented
+                arrays.append(storage.value)
+                key.append(layout)
+            elif kind is float:
+                key.append(argument.hex())
+            elif kind in _PLAIN or (kind is tuple and all(type(x) is int for x in argument)):
+                key.append((kind, argument))
+            else:
+                return NotImplemented
+        if not arrays or trace_state() != EAGER:
+            return NotImplemented
+        if len(arrays) > 1:  # operands are told apart by identity, so repeats make another case
+            identities = list(map(id, arrays))
+            key += map(identities.index, identities)
+        try:
+            shortcut = self._known[tuple(key)]
+        except KeyError:
+            return self._watch(tuple(key), args, kwargs)
+        if shortcut is None:
+            return NotImplemented
+        kernel, places, numbers, layout = shortcut
+        arrays += numbers
+        return handle(Storage(kernel(*[arrays[at] for at in places]), layout, True), layout)
+
+    def _watch(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        storages = [x._storage for x in (*args, *kwargs.values()) if type(x) is Tensor]
+        arrays = [id(storage.value) for storage in storages]
+        before = sum(storage.reads + storage.version for storage in set(storages))
+        state.kernel_log = log = []
+        try:
+            result = self._dispatch(args, kwargs)
+        finally:
+            state.kernel_log = None
+        uses = sum(storage.reads + storage.version for storage in set(storages)) - before
+        if len(self._known) >= _MOST_ENTRIES:
+            self._known.clear()
+        self._known[key] = _learn(log, arrays, uses, result)
+        return result
+
+
+def _learn(log: list[Any], arrays: list[int], uses: int, result: Any) -> _Shortcut | None:
+    """Return the shortcut for a call that ran one kernel, and used its tensors for nothing else."""
+    if len(log) != 1 or type(result) is not Tensor or result._chain:
+        return None
+    kernel, operands, output = log[0]
+    numbers = [x for x in operands if id(x) not in arrays]
+    if result._storage.value is not output or result._layout is not result._storage.layout:
+        return None
+    if uses != len(operands) - len(numbers):
+        return None
+    if not all(x is None or isinstance(x, NUMBER_TYPES) for x in numbers):
+        return None
+    pool = arrays + list(map(id, numbers))
+    return _Shortcut(kernel, tuple(pool.index(id(x)) for x in operands), numbers, result._layout)
