@@ -5,6 +5,7 @@ They are bookkeeping, which decides what aliases what. XLA picks the real memory
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import weakref
@@ -12,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jtransforms.core import dtypes
@@ -29,9 +31,23 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
+def _compare(first: int, second: int) -> int:
+    """Order two sizes. A symbolic one, which may be as small as 1, counts as large."""
+    if first == second or (type(first) is int and type(second) is int):
+        return int(first - second)
+    for sign, larger, smaller in ((1, first, second), (-1, second, first)):
+        with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):
+            return sign if larger >= smaller else -sign
+    return jax.export.is_symbolic_dim(first) - jax.export.is_symbolic_dim(second)
+
+
 def memory_order(strides: Shape) -> Shape:
     """Return the dimensions from the outermost in memory to the innermost."""
-    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+    is_static = all(type(stride) is int for stride in strides)
+    keys: Sequence[Any] = (
+        strides if is_static else list(map(functools.cmp_to_key(_compare), strides))
+    )
+    return tuple(sorted(range(len(strides)), key=keys.__getitem__, reverse=True))
 
 
 def is_packed(shape: Shape, strides: Shape, order: Sequence[int] | None = None) -> bool:
@@ -206,8 +222,8 @@ def pointwise_strides(shape: Shape, layouts: Sequence[Layout]) -> Shape:
         for strides in votes:
             if strides[inner] and strides[outer]:
                 if strides[inner] != strides[outer]:
-                    return strides[inner] - strides[outer]
-                if shape[inner] > shape[outer]:
+                    return _compare(strides[inner], strides[outer])
+                if _compare(shape[inner], shape[outer]) > 0:
                     return 1
         return 0
 

@@ -118,11 +118,12 @@ def parse(input: Tensor, index: Any, selects: bool = True) -> Subscript:
                 if isinstance(entry.start, Tensor) or isinstance(entry.stop, Tensor):
                     advanced.append((rank, entry))
                     entry = _ALL
-            start, stop, step = slice_indices(entry, shape[dim])
-            size = len(range(start, stop, step))
-            if size != shape[dim]:
-                cuts.append(Cut(dim, size, step if size > 1 else 1))
-                starts.append(start)
+            if entry != _ALL:  # which also suits a symbolic size
+                start, stop, step = slice_indices(entry, shape[dim])
+                size = len(range(start, stop, step))
+                if size != shape[dim]:
+                    cuts.append(Cut(dim, size, step if size > 1 else 1))
+                    starts.append(start)
             dim, rank = dim + 1, rank + 1
         elif type(entry) is int or (selects and not entry.ndim and not is_mask(entry)):
             cuts.append(Cut(dim, None))
