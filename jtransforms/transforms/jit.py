@@ -11,6 +11,7 @@ from jtransforms.core.errors import trim_traceback, warn
 from jtransforms.core.state import EAGER, state, trace_state
 from jtransforms.transforms.staging import calls
 from jtransforms.transforms.staging.encoding import Decoder, Encoder, Form
+from jtransforms.transforms.staging.mirroring import mirrored
 from jtransforms.transforms.staging.packing import can_stage
 from jtransforms.transforms.staging.program import Inputs, Program, Programs
 from jtransforms.transforms.vmap import name_of
@@ -25,7 +26,7 @@ _STORM = 10
 def _inline(func: Callable[..., Any], encoder: Encoder, form: Form, args: Any, kwargs: Any) -> Any:
     """Call the function as it is, with the same conversion of arrays as a compiled call."""
     if len(encoder.tensors) > len({id(t) for t in trees.dense_tensors((args, kwargs))}):
-        args, kwargs = _Reusing(encoder).tree(form)
+        args, kwargs = _Reusing(encoder).tree(mirrored(form, encoder))
     return func(*args, **kwargs)
 
 
@@ -83,7 +84,9 @@ def jit(func: Callable[..., Any] | None = None, *, check_indices: bool = True) -
                 return _inline(func, encoder, form, args, kwargs)
             inputs = Inputs(list(encoder.storages), encoder.values)
             key = form, region is None or region.checks
-            return calls.call(*programs.get(key, inputs, lambda: trace(form, inputs)), encoder)
+            return calls.call(
+                *programs.get(key, inputs, lambda: trace(mirrored(form, encoder), inputs)), encoder
+            )
         except Exception as error:
             trim_traceback(error)
             raise

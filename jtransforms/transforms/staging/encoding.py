@@ -187,6 +187,8 @@ class Decoder:
             return self.tensors[form[1]]
         if kind == "array":
             return self.values[form[1]]
+        if kind == "tensor":
+            return convert.to_tensor(self.values[form[1]])
         return form[2] if kind == "atom" else form[1].value
 
     def view(self, form: Form) -> Tensor:
