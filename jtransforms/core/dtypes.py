@@ -125,6 +125,8 @@ def canonical(requested: Any) -> DType:
     if not isinstance(requested, dtype):
         if requested is None or isinstance(requested, str):
             raise TypeError(f"expected a dtype such as jtransforms.float32, got {requested!r}")
+        if type(requested).__module__ == "torch":  # its names are NumPy's
+            requested = str(requested).removeprefix("torch.")
         requested = from_numpy(np.dtype(requested))
     actual = narrowed(requested)
     if actual is not requested and actual.category >= FLOATING and not _warned:

@@ -186,6 +186,7 @@ class Program:
         jax.make_jaxpr(enclosing)()
         self.captures = list(region.captures.values())
         self._guards = region.guards
+        self._observed = [(key, look, look()) for key, look in region.observers.items()]
         self._generators = [capture for capture in self.captures if capture.storage.is_entropy]
         closes_over_edges = any(type(x) is not int for t in self.tapes.values() for x in t.inputs)
         #: False if the program holds something that ends with this call.
@@ -278,6 +279,10 @@ class Program:
 
     def bind(self, inputs: Inputs) -> Bound | None:
         """Add the captured storages to a call's inputs, or return `None` if the trace does not fit."""
+        for key, look, seen in self._observed:
+            if look() != seen:
+                return None
+            regions.observe(key, look)
         if not self.captures and not self._guards:
             return Bound(inputs.storages, inputs.packer)
         storages, packer, explicit = (

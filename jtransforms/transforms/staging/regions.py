@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 from jtransforms.core import access, checks, constants
@@ -23,6 +23,8 @@ class Region:
         self.finished = False
         #: The stand-in of each outside storage, as the enclosing region knows it.
         self.stand_ins: dict[Storage, Storage] = {}
+        #: See `observe`.
+        self.observers: dict[Hashable, Callable[[], object]] = {}
         self._born = state.levels[-1].serial if state.levels else 0
 
     def __enter__(self) -> Self:
@@ -85,6 +87,14 @@ class Region:
                 "or dict, or write it into an existing tensor with copy_."
             )
         storage.value, storage.region, storage.trace = constants.evaluate(value), None, EAGER
+
+
+def observe(key: Hashable, observer: Callable[[], object]) -> None:
+    """Let the programs being traced run only while `observer()` equals what it gave after the trace."""
+    region: Any = state.region
+    while region is not None:
+        region.observers[key] = observer
+        region = region.parent
 
 
 def check_writes(name: str, storages: Sequence[Storage]) -> None:
