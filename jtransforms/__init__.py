@@ -36,6 +36,7 @@ from jtransforms.ops.indexing import *
 from jtransforms.ops.joining import *
 from jtransforms.ops.linalg.top_level import *
 from jtransforms.ops.logical import *
+from jtransforms.ops.nn.recurrent import *
 from jtransforms.ops.nn.spatial_names import *
 from jtransforms.ops.nn.top_level import *
 from jtransforms.ops.powers import *

@@ -1,5 +1,6 @@
 """The function transforms, under the names that `torch.func` gives them."""
 
+from jtransforms.interop.pytorch import functional_call, stack_module_state
 from jtransforms.ops.printing import debug_unwrap, dump_tensor
 from jtransforms.transforms.forward import jvp
 from jtransforms.transforms.functionalize import functionalize
@@ -12,6 +13,7 @@ from jtransforms.transforms.vmap import vmap
 __all__ = [
     "debug_unwrap",
     "dump_tensor",
+    "functional_call",
     "functionalize",
     "grad",
     "grad_and_value",
@@ -21,6 +23,7 @@ __all__ = [
     "jvp",
     "linearize",
     "make_fx",
+    "stack_module_state",
     "vjp",
     "vmap",
 ]

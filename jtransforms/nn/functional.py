@@ -12,6 +12,7 @@ from jtransforms.ops.nn.embedding import *
 from jtransforms.ops.nn.grids import *
 from jtransforms.ops.nn.linear import *
 from jtransforms.ops.nn.losses import *
+from jtransforms.ops.nn.multi_head import *
 from jtransforms.ops.nn.normalization import *
 from jtransforms.ops.nn.padding import *
 from jtransforms.ops.nn.patches import *

@@ -1,0 +1,111 @@
+"""Runs PyTorch's modules on our tensors. Only the files beside this one import PyTorch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jtransforms.core import convert
+from jtransforms.core.errors import api_boundary
+from jtransforms.core.tensor import Tensor
+from jtransforms.ops.joining import stack
+
+
+def _is_torch(thing: Any, *path: str) -> bool:
+    """Return whether something is an instance of one of PyTorch's classes, without importing it."""
+    kind: Any = sys.modules.get("torch")
+    for name in path:
+        kind = getattr(kind, name, None)
+    return kind is not None and isinstance(thing, kind)
+
+
+def _from_torch(data: Any) -> Any:
+    if not _is_torch(data, "Tensor"):
+        return NotImplemented
+    from jtransforms.interop.pytorch import tensors
+
+    return tensors.converted(data)
+
+
+convert.CONVERTERS.append(_from_torch)
+
+
+def _check_module(name: str, module: Any) -> None:
+    if not _is_torch(module, "nn", "Module"):
+        raise TypeError(f"{name}: expected a torch.nn.Module, got {type(module).__name__}")
+
+
+def _merged(dictionaries: Sequence[Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for dictionary in dictionaries:
+        if not isinstance(dictionary, Mapping):
+            raise ValueError(
+                "functional_call: expected the parameters and buffers as a dict from names to "
+                f"tensors, or a list or tuple of such dicts, got {type(dictionary).__name__}"
+            )
+        if repeated := sorted(merged.keys() & dictionary.keys()):
+            raise ValueError(f"functional_call: {repeated} appear in more than one dict")
+        merged.update(dictionary)
+    return merged
+
+
+@api_boundary
+def functional_call(
+    module: Any,
+    parameter_and_buffer_dicts: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    tie_weights: bool = True,
+    strict: bool = False,
+) -> Any:
+    """Call a `torch.nn.Module` on our tensors, with the given parameters and buffers.
+
+    The module's writes reach the tensors that are passed. The module itself never changes.
+
+    Args:
+        module: Any module whose `forward` is Python code.
+        parameter_and_buffer_dicts: Tensors by name, in one dict or several. The rest are the module's.
+        args: The module's argument, or a tuple of them.
+        kwargs: Its keyword arguments.
+        tie_weights: Whether a tensor passed for one name of a shared parameter serves all its names.
+        strict: Whether the names must be exactly those of the module's parameters and buffers.
+    """
+    _check_module("functional_call", module)
+    from jtransforms.interop.pytorch import modules
+
+    given = parameter_and_buffer_dicts
+    dictionaries: Sequence[Any] = given if isinstance(given, (list, tuple)) else [given]
+    args = () if args is None else args if isinstance(args, tuple) else (args,)
+    result, rebound = modules.call(
+        module, _merged(dictionaries), args, dict(kwargs or {}), tie_weights, strict
+    )
+    for dictionary in dictionaries:
+        for name in rebound.keys() & dictionary.keys():
+            dictionary[name] = rebound[name]
+    return result
+
+
+@api_boundary
+def stack_module_state(models: Sequence[Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the parameters and the buffers of like modules, stacked for `vmap` to map over."""
+    name, models = "stack_module_state", list(models)
+    for model in models:
+        _check_module(name, model)
+    if not models:
+        raise RuntimeError(f"{name}: expected at least one model, got 0")
+    if len({model.training for model in models}) > 1:
+        raise RuntimeError(f"{name}: expected all models to have the same training/eval mode")
+    if len(set(map(type, models))) > 1:
+        raise RuntimeError(f"{name}: expected all models to be of the same class")
+
+    def stacked(states: list[dict[str, Any]]) -> dict[str, Tensor]:
+        if odd := sorted({key for state in states for key in state.keys() ^ states[0].keys()}):
+            raise RuntimeError(f"{name}: only some of the models have {odd}")
+        return {key: stack([state[key] for state in states]) for key in states[0]}
+
+    return (
+        stacked([dict(model.named_parameters()) for model in models]),
+        stacked([dict(model.named_buffers()) for model in models]),
+    )

@@ -1,0 +1,187 @@
+"""Sends each call of a PyTorch function to our function of the same name."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, resolve_name
+
+from jtransforms.core import devices
+from jtransforms.core.dtypes import DType
+from jtransforms.core.grad_mode import grad_mode
+from jtransforms.core.tensor import Tensor
+from jtransforms.core.types import Size
+from jtransforms.interop.pytorch.tensors import (
+    Proxy,
+    borrowed,
+    converted,
+    torch_dtype,
+    unsupported,
+)
+
+_NAMESPACES = ("", ".nn.functional", ".linalg", ".fft", ".special")
+
+#: What a tensor can tell without its contents, and what a write cannot change.
+_FIXED = frozenset({"device", "dtype", "layout", "is_cpu", "is_cuda", "is_meta", "is_nested"})
+
+
+def _each(convert: Callable[[Any], Any], items: Any) -> Any:
+    if isinstance(items, dict):
+        return {key: convert(item) for key, item in items.items()}
+    return getattr(items, "_make", type(items))(map(convert, items))
+
+
+def _is_container(thing: Any) -> bool:
+    return type(thing) in (tuple, list, dict) or hasattr(type(thing), "_make")
+
+
+def unwrapped(thing: Any) -> Any:
+    """Put our tensors in place of PyTorch's, in tuples, lists and dicts too."""
+    if isinstance(thing, torch.Tensor):
+        return converted(thing)
+    return _each(unwrapped, thing) if _is_container(thing) else thing
+
+
+def wrapped(thing: Any) -> Any:
+    """Put proxies in place of our tensors, in tuples, lists and dicts too."""
+    if isinstance(thing, Tensor):
+        return Proxy(thing)
+    return _each(wrapped, thing) if _is_container(thing) else thing
+
+
+def _argument(thing: Any) -> Any:
+    if isinstance(thing, torch.Tensor):
+        return converted(thing)
+    if isinstance(thing, torch.device):
+        return None  # JAX places the results
+    if isinstance(thing, (torch.layout, torch.memory_format)):
+        kind: Any = getattr(devices, type(thing).__name__)
+        name = str(thing).removeprefix("torch.")
+        return kind[name] if name in kind.__members__ else unsupported(str(thing))
+    if isinstance(thing, torch.Generator):
+        unsupported("a torch.Generator")
+    if isinstance(thing, torch.Size):
+        return tuple(thing)
+    if isinstance(thing, slice):
+        return slice(*map(_argument, (thing.start, thing.stop, thing.step)))
+    return _each(_argument, thing) if _is_container(thing) else thing
+
+
+def _result(thing: Any) -> Any:
+    if isinstance(thing, Size):
+        return torch.Size(thing)
+    return torch_dtype(thing) if isinstance(thing, DType) else wrapped(thing)
+
+
+def _require_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
+    """Accept what changes no result: the transforms have chosen what to differentiate."""
+    if tensor.requires_grad and not requires_grad:
+        unsupported("requires_grad_(False) on a tensor that grad is tracking")
+    return tensor
+
+
+def _grad_fn(tensor: Tensor) -> None:
+    if tensor.requires_grad:
+        unsupported("Tensor.grad_fn (backward hooks need it)")
+
+
+def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
+    if dtype is None:
+        return torch.empty(0, dtype=torch_dtype(tensor.dtype)).type()
+    return tensor.to(torch.empty(0).type(dtype).dtype)
+
+
+@functools.cache
+def _counterparts() -> dict[Any, Callable[..., Any]]:
+    """Return our function for each of PyTorch's, and for each accessor of a tensor's attribute."""
+    table: dict[Any, Any] = {}
+    for path in _NAMESPACES:
+        theirs = importlib.import_module(f"torch{path}")
+        for name, ours in vars(importlib.import_module(f"jtransforms{path}")).items():
+            function = vars(theirs).get(name)
+            if callable(function) and callable(ours) and not isinstance(ours, type):
+                table.setdefault(function, ours)
+    for name in set(dir(Tensor)) & set(dir(torch.Tensor)):
+        ours, member = getattr(Tensor, name), getattr(torch.Tensor, name)
+        if not isinstance(ours, property):
+            if callable(member):
+                table.setdefault(member, functools.partial(_call_method, name))
+        elif name not in _FIXED and hasattr(member, "__get__"):
+            table[member.__get__] = functools.partial(_get_attribute, name)
+            if ours.fset is not None:
+                table[member.__set__] = ours.fset
+    members: Any = torch.Tensor
+    return table | {
+        members.grad_fn.__get__: _grad_fn,
+        members.requires_grad.__set__: _require_grad,
+        members.requires_grad_: _require_grad,
+        members.type: _type,
+    }
+
+
+def _call_method(name: str, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(tensor, name)(*args, **kwargs)
+
+
+def _get_attribute(name: str, tensor: Tensor) -> Any:
+    return getattr(tensor, name)
+
+
+def _name(func: Any) -> str:
+    known = resolve_name(func)  # type: ignore[no-untyped-call]
+    return str(known or f"torch.{getattr(func, '__name__', func)}").removesuffix(".__get__")
+
+
+def _holds_tensor(thing: Any) -> bool:
+    if isinstance(thing, (tuple, list, dict)):
+        return any(map(_holds_tensor, thing.values() if isinstance(thing, dict) else thing))
+    return isinstance(thing, torch.Tensor)
+
+
+def _without_counterpart(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Leave to PyTorch what neither reads a tensor's contents nor makes a tensor."""
+    is_getter = getattr(func, "__name__", "") == "__get__"
+    attribute = getattr(func.__self__, "__name__", "") if is_getter else ""
+    if attribute in _FIXED or attribute.startswith("is_") or not _holds_tensor((args, kwargs)):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+        if not _holds_tensor(result):
+            return result
+    unsupported(_name(func))
+
+
+def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Compute a PyTorch function with our operators."""
+    ours = _counterparts().get(func)
+    if ours is None:
+        return _without_counterpart(func, args, kwargs)
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        raise NotImplementedError(
+            "functional_call: torch.autocast is not supported. Cast the tensors that you pass."
+        )
+    given, named = _argument(tuple(args)), _argument(kwargs)
+    with grad_mode(torch.is_grad_enabled()):
+        result = ours(*given, **named)
+    if isinstance(result, Tensor):
+        if given and result is given[0]:
+            return args[0]
+        if borrowed.copies is None:
+            raise RuntimeError(
+                f"{_name(func)}: this tensor was kept from a functional_call that has ended. "
+                "Convert it with jt.as_tensor first."
+            )
+    return _result(result)
+
+
+Proxy.handler = run
+
+
+class Interception(TorchFunctionMode):
+    """Takes the calls without a proxy too: factories, and operations on a module's own tensors."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return run(func, args, kwargs or {})

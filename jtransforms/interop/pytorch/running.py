@@ -1,0 +1,103 @@
+"""The context in which PyTorch code runs on our tensors, with its `autograd.Function`s as ours."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd.function import _SingleLevelFunction, once_differentiable
+
+from jtransforms.core.grad_mode import grad_mode
+from jtransforms.core.state import state
+from jtransforms.interop.pytorch.dispatch import Interception, unwrapped, wrapped
+from jtransforms.interop.pytorch.tensors import borrowed
+from jtransforms.transforms import function_context
+from jtransforms.transforms.custom_function import Function
+
+#: Held while a module's attributes, or PyTorch's `Function`, are not as their owners left them.
+lock = threading.RLock()
+
+_ONCE = once_differentiable(print).__code__  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def running(*, shares_copies: bool = False) -> Iterator[None]:
+    """Send this thread's PyTorch calls to our operators, starting in our grad mode."""
+    outer = borrowed.copies
+    with lock, contextlib.ExitStack() as stack:
+        if outer is None:
+            # `Function.apply` has no hook. It calls its base's, also when it was bound long ago.
+            _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+            stack.callback(delattr, _SingleLevelFunction, "apply")
+        borrowed.copies = outer if shares_copies and outer is not None else {}
+        stack.callback(setattr, borrowed, "copies", outer)
+        with torch.set_grad_enabled(state.grad_enabled), Interception():
+            yield
+
+
+def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if borrowed.copies is None:  # another thread, which is running plain PyTorch
+        return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+    if (function.__module__, function.__name__) == ("torch.utils.checkpoint", "CheckpointFunction"):
+        # Its backward calls PyTorch's engine, to get the gradients of this very call.
+        body, _, *inputs = args
+        return body(*inputs)
+    with grad_mode(torch.is_grad_enabled()):
+        return wrapped(_counterpart(function).apply(*unwrapped(args), **unwrapped(kwargs)))
+
+
+class _Context:
+    """Shows our `ctx` to PyTorch code: tensors go in as ours, and come out as proxies."""
+
+    def __init__(self, ctx: function_context.FunctionCtx) -> None:
+        vars(self)["_ours"] = ctx
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._ours, name)
+        if callable(getattr(function_context.FunctionCtx, name, None)):
+            return lambda *args, **kwargs: member(*unwrapped(args), **kwargs)
+        if type(member) in (list, dict):  # the caller may fill it
+            return vars(self).setdefault(name, wrapped(member))
+        return wrapped(member)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self).pop(name, None)
+        setattr(self._ours, name, unwrapped(value))
+
+    def _hand_back(self) -> None:
+        for name in vars(self).keys() - {"_ours"}:
+            setattr(self, name, vars(self)[name])
+
+
+def _adapted(method: Callable[..., Any], *, is_forward: bool) -> Callable[..., Any]:
+    if getattr(method, "__code__", None) is _ONCE:
+        inner = _adapted(method.__wrapped__, is_forward=False)  # type: ignore[attr-defined]
+        return function_context.once_differentiable(inner)
+
+    @functools.wraps(method)
+    def adapted(*args: Any) -> Any:
+        given = [
+            _Context(arg) if isinstance(arg, function_context.FunctionCtx) else wrapped(arg)
+            for arg in args
+        ]
+        with running(shares_copies=is_forward):
+            result = method(*given)
+            if given and isinstance(given[0], _Context):
+                given[0]._hand_back()
+            return unwrapped(result)
+
+    return adapted
+
+
+@functools.lru_cache(maxsize=256)
+def _counterpart(function: Any) -> type[Function]:
+    members: dict[str, Any] = {"generate_vmap_rule": function.generate_vmap_rule}
+    for name in ("forward", "setup_context", "vmap", "backward", "vjp", "jvp"):
+        if (method := getattr(function, name)) is not getattr(torch.autograd.Function, name):
+            is_forward = name in ("forward", "setup_context")
+            members[name] = staticmethod(_adapted(method, is_forward=is_forward))
+    return type(function.__name__, (Function,), members)

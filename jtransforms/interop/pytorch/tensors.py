@@ -1,0 +1,146 @@
+"""Our tensors as PyTorch code sees them, and PyTorch's tensors as ours."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn
+
+import jax
+import numpy as np
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from jtransforms.core import access, convert, dtypes
+from jtransforms.core.batching import VmapLevel
+from jtransforms.core.dtypes import DType
+from jtransforms.core.layout import dense_strides, memory_order
+from jtransforms.core.state import EAGER, is_tracing, state
+from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.transforms.staging import regions
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    """Return PyTorch's type for ours. Where int64 means int32, that is int64, as models expect."""
+    found: torch.dtype = torch.int64 if dtype == dtypes.int64 else getattr(torch, dtype.name)
+    return found
+
+
+def unsupported(name: str) -> NoReturn:
+    """Refuse one of PyTorch's functions."""
+    raise NotImplementedError(
+        f"functional_call: the module uses {name}, which jtransforms does not have. Write that "
+        "step with other operators."
+    )
+
+
+class Proxy(torch.Tensor):
+    """A `torch.Tensor` without data, which stands for one of ours while a module runs."""
+
+    inner: Tensor
+    #: Runs a PyTorch function that is called on a proxy.
+    handler: ClassVar[Callable[..., Any]]
+
+    @staticmethod
+    def __new__(cls: Any, inner: Tensor) -> Any:
+        # Only PyTorch's argument parser reads this shape. A masked selection has none.
+        shape = inner._layout.shape if type(inner) is Tensor else (1, 1)
+        proxy = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=torch_dtype(inner.dtype), device="cpu"
+        )
+        vars(proxy)["inner"] = inner
+        return proxy
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return cls.handler(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *details: Any, **more: Any) -> NoReturn:  # type: ignore[override]
+        unsupported(f"{func} from compiled code (TorchScript or C++)")
+
+    def jax(self) -> Any:
+        """Tell `transformers`, by giving a JAX tracer, when it must not branch on contents."""
+        if not is_tracing() and not any(isinstance(x, VmapLevel) for x in state.levels):
+            return self.inner.jax()
+        tracers: list[Any] = []
+        jax.eval_shape(lambda x: tracers.append(x), 0)
+        return tracers[0]
+
+
+def _on_host(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """Return a PyTorch tensor's elements, without a copy if they are on the CPU."""
+    with torch._C.DisableTorchFunction():
+        if tensor.is_meta:
+            raise RuntimeError(
+                f"a PyTorch tensor of shape {tuple(tensor.shape)} is on the meta device, so it has "
+                "no values. If a module holds it, pass a tensor in its place to functional_call."
+            )
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise TypeError(
+                "only dense PyTorch tensors convert: not sparse, nested or quantized ones"
+            )
+        if tensor.dtype != torch.bfloat16:
+            return tensor.numpy(force=True)
+        bits = tensor.detach().resolve_neg().view(torch.int16)
+        return bits.numpy(force=True).view(dtypes.bfloat16.dtype)
+
+
+def _copy(host: np.ndarray[Any, Any]) -> Tensor:
+    is_permuted = not host.flags.c_contiguous and min(host.strides) > 0
+    strides = dense_strides(host.shape, memory_order(host.strides)) if is_permuted else None
+    return wrap(convert.from_host(host), strides)
+
+
+_mirrors: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+def _same_bits(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:
+    word = f"u{min(first.itemsize, 8)}"
+    return np.array_equal(first.ravel().view(word), second.ravel().view(word))
+
+
+def _mirror(tensor: torch.Tensor) -> Any:
+    """Return the storage that follows a PyTorch tensor, brought up to date.
+
+    Contents are compared, because PyTorch's version counter misses writes through `.data`.
+    """
+    host = _on_host(tensor)
+    form = host.shape, host.strides, host.dtype, dtypes.x64_enabled()
+    known, storage = _mirrors.get(tensor, (None, None))
+    if known != form:
+        storage = _copy(host)._storage
+        # It outlives whatever is running now, like a tensor made at the top level.
+        storage.region, storage.trace, storage.born, storage.condition = None, EAGER, 0, None
+        _mirrors[tensor] = form, storage
+    elif not _same_bits(host.astype(storage.value.dtype, copy=False), np.asarray(storage.value)):
+        storage.replace(convert.from_host(host))
+    return storage
+
+
+class Borrowed(threading.local):
+    """The running module's private copies of the PyTorch tensors that it has used."""
+
+    #: By id, with the tensor that keeps the id in use. `None` while no module runs.
+    copies: dict[int, tuple[torch.Tensor, Tensor]] | None = None
+
+    def get(self, tensor: torch.Tensor) -> Tensor:
+        """Return a tensor's copy. A compiled program reads the original afresh on each call."""
+        assert self.copies is not None
+        if id(tensor) not in self.copies:
+            storage = _mirror(tensor)
+            regions.observe(id(tensor), functools.partial(_mirror, tensor))
+            copy = wrap(access.contents(access.resolve(storage)), storage.layout.strides)
+            self.copies[id(tensor)] = tensor, copy
+        return self.copies[id(tensor)][1]
+
+
+borrowed = Borrowed()
+
+
+def converted(tensor: torch.Tensor) -> Tensor:
+    """Return the tensor behind a proxy, or a copy of any other of PyTorch's tensors."""
+    if isinstance(tensor, Proxy):
+        return tensor.inner
+    return _copy(_on_host(tensor)) if borrowed.copies is None else borrowed.get(tensor)

@@ -1,0 +1,223 @@
+"""Recurrent layers and their cells."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jtransforms.core.apply import apply_many
+from jtransforms.core.operator import operator
+from jtransforms.core.tensor import Tensor
+from jtransforms.ops.contraction import precision
+from jtransforms.ops.joining import cat, stack
+from jtransforms.ops.nn.common import check_shape, floating, fused
+from jtransforms.ops.nn.dropout import check_rate, dropout
+from jtransforms.ops.nn.linear import linear
+from jtransforms.ops.products import check_dtypes
+
+__all__ = [
+    "gru", "gru_cell", "lstm", "lstm_cell", "rnn_relu", "rnn_relu_cell", "rnn_tanh", "rnn_tanh_cell",
+]  # fmt: skip
+
+_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+
+
+def _advance(kind: str, x: Any, recurrent: Any, h: Any, c: Any) -> tuple[Any, Any]:
+    """Return the next state, from the input's and the hidden state's shares of the gates."""
+    if kind == "lstm":
+        enter, keep, candidate, leave = jnp.split(x + recurrent, 4, -1)
+        c = jax.nn.sigmoid(keep) * c + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
+        return jax.nn.sigmoid(leave) * jnp.tanh(c), c
+    if kind == "gru":
+        split = 2 * h.shape[-1]
+        reset, keep = jnp.split(jax.nn.sigmoid(x[:, :split] + recurrent[:, :split]), 2, -1)
+        candidate = jnp.tanh(x[:, split:] + reset * recurrent[:, split:])
+        return candidate + keep * (h - candidate), None
+    return (jnp.tanh if kind == "rnn_tanh" else jax.nn.relu)(x + recurrent), None
+
+
+@fused("recurrence")
+def recurrence_p(
+    xs: Any, h: Any, c: Any, weight: Any, bias: Any, projection: Any, *, kind: str, reverse: bool
+) -> tuple[jax.Array, ...]:
+    """Gives every hidden state, and then the last state's parts."""
+
+    def step(carry: Any, x: jax.Array) -> Any:
+        recurrent = jnp.matmul(carry[0], weight.T, precision=precision())
+        h, c = _advance(kind, x, recurrent if bias is None else recurrent + bias, *carry)
+        h = h if projection is None else jnp.matmul(h, projection.T, precision=precision())
+        return (h, c), h
+
+    last, hs = jax.lax.scan(step, (h, c), xs, reverse=reverse)
+    return hs, *(part for part in last if part is not None)
+
+
+def _sweep(
+    name: str, input: Tensor, start: Sequence[Tensor], weights: Sequence[Any], reverse: bool = False
+) -> list[Tensor]:
+    """Run one direction of one layer over `(steps, batch, features)`. See `recurrence_p`."""
+    kind, dtype = name.removesuffix("_cell"), floating(name, input)
+    w_ih, w_hh, b_ih, b_hh, w_hr = weights
+    check_dtypes(name, input, *start, *weights)
+    if w_hh.ndim != 2 or w_hh.shape[0] % _GATES[kind]:
+        raise RuntimeError(
+            f"{name}: expected w_hh of shape ({_GATES[kind]} * hidden, hidden), got {tuple(w_hh.shape)}"
+        )
+    (gates, width), (_, batch, features) = w_hh.shape, input.shape
+    hidden = gates // _GATES[kind]
+    h, c = start if kind == "lstm" else (start[0], None)
+    for role, tensor, shape in (
+        ("w_ih", w_ih, (gates, features)),
+        ("w_hh", w_hh, (gates, hidden if w_hr is None else width)),
+        ("b_ih", b_ih, (gates,)),
+        ("b_hh", b_hh, (gates,)),
+        ("w_hr", w_hr, (width, hidden)),
+        ("a hidden state", h, (batch, width)),
+        ("a cell state", c, (batch, hidden)),
+    ):
+        check_shape(name, role, tensor, shape)
+    operands = linear(input, w_ih, b_ih), h, c, w_hh, b_hh, w_hr
+    results = apply_many(recurrence_p, *operands, kind=kind, reverse=reverse, dtype=dtype.dtype)
+    return [result.to(dtype) for result in results]
+
+
+def _state(name: str, hx: Any) -> list[Tensor]:
+    if not name.startswith("lstm"):
+        return [hx]
+    if isinstance(hx, Tensor) or len(hx) != 2:
+        raise RuntimeError(f"{name} expects two hidden states, (h, c)")
+    return list(hx)
+
+
+def _layers(
+    name: str,
+    input: Tensor,
+    hx: Any,
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    rate: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> Any:
+    if not isinstance(has_biases, (bool, int)):
+        raise NotImplementedError(
+            f"{name}: packed sequences are not supported. Pad and mask instead."
+        )
+    start, directions = _state(name, hx), 1 + bool(bidirectional)
+    sweeps = num_layers * directions
+    if input.ndim != 3 or not input.shape[bool(batch_first)]:
+        raise RuntimeError(
+            f"{name}: expected an input with 3 dimensions and at least one step, got shape "
+            f"{tuple(input.shape)}"
+        )
+    if any(part.ndim != 3 or len(part) != sweeps for part in start):
+        raise RuntimeError(
+            f"{name}: expected states of shape ({sweeps}, batch, hidden), got "
+            f"{[tuple(part.shape) for part in start]}"
+        )
+    projects = start[0].shape[2] != start[-1].shape[2]
+    count = 2 + 2 * bool(has_biases) + projects
+    if len(params) != sweeps * count:
+        raise RuntimeError(f"{name}: expected {sweeps * count} parameters, got {len(params)}")
+    check_rate(name, rate)
+    x, ends = input.transpose(0, 1) if batch_first else input, []
+    for layer in range(num_layers):
+        x = dropout(x, rate, train) if layer else x
+        outputs = []
+        for index in range(layer * directions, (layer + 1) * directions):
+            own = params[index * count : (index + 1) * count]
+            weights = (
+                *own[:2],
+                *(own[2:4] if has_biases else [None] * 2),
+                own[-1] if projects else None,
+            )
+            state = [part[index] for part in start]
+            output, *end = _sweep(name, x, state, weights, reverse=bool(index % directions))
+            outputs.append(output)
+            ends.append(end)
+        x = cat(outputs, 2) if bidirectional else outputs[0]
+    return x.transpose(0, 1) if batch_first else x, *map(stack, zip(*ends, strict=True))
+
+
+def _cell(name: str, input: Tensor, hx: Any, *weights: Tensor | None) -> Any:
+    if input.ndim != 2:
+        raise RuntimeError(f"{name}: expected an input (batch, features), got {tuple(input.shape)}")
+    _, *state = _sweep(name, input[None], _state(name, hx), (*weights, None))
+    return tuple(state) if len(state) == 2 else state[0]
+
+
+@operator(method=False)
+def lstm(
+    input: Tensor,
+    hx: Sequence[Tensor],
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Run an LSTM, and return `(output, h, c)`.
+
+    `params` has `w_ih`, `w_hh`, any two biases and any projection, for each layer and direction.
+    """
+    options = has_biases, num_layers, dropout, train, bidirectional, batch_first
+    output, h, c = _layers("lstm", input, hx, params, *options)
+    return output, h, c
+
+
+@operator(method=False)
+def lstm_cell(
+    input: Tensor,
+    hx: Sequence[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the `(h, c)` after one step of an LSTM."""
+    h, c = _cell("lstm_cell", input, hx, w_ih, w_hh, b_ih, b_hh)
+    return h, c
+
+
+def _with_one_state(name: str, title: str) -> Any:
+    def layers(
+        input: Tensor,
+        hx: Tensor,
+        params: Sequence[Tensor],
+        has_biases: bool,
+        num_layers: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+        batch_first: bool,
+    ) -> Any:
+        options = has_biases, num_layers, dropout, train, bidirectional, batch_first
+        return _layers(name, input, hx, params, *options)
+
+    def cell(
+        input: Tensor,
+        hx: Tensor,
+        w_ih: Tensor,
+        w_hh: Tensor,
+        b_ih: Tensor | None = None,
+        b_hh: Tensor | None = None,
+    ) -> Any:
+        return _cell(f"{name}_cell", input, hx, w_ih, w_hh, b_ih, b_hh)
+
+    layers.__doc__ = f"Run {title}, and return `(output, h)`. `params` is as for `lstm`."
+    cell.__doc__ = f"Return the hidden state after one step of {title}."
+    return operator(name=name, method=False)(layers), operator(name=f"{name}_cell", method=False)(
+        cell
+    )
+
+
+gru, gru_cell = _with_one_state("gru", "a gated recurrent unit")
+rnn_tanh, rnn_tanh_cell = _with_one_state("rnn_tanh", "a plain RNN with `tanh`")
+rnn_relu, rnn_relu_cell = _with_one_state("rnn_relu", "a plain RNN with `relu`")
