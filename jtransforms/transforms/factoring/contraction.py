@@ -1,0 +1,89 @@
+"""The order in which a term's factors are multiplied, its price, and the computation itself.
+
+Prices count the multiply-adds of a matrix product.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+from jax import lax
+
+from jtransforms.ops.contraction import precision
+from jtransforms.transforms.factoring.factors import Labels, Reader, spread
+from jtransforms.transforms.factoring.terms import Term
+
+#: The price of reading or writing one element.
+ELEMENT = 16
+#: The price of starting one kernel.
+KERNEL = 20_000
+
+
+class _Product(NamedTuple):
+    """Two operands leave the list, and their product joins its end."""
+
+    price: int
+    left: int
+    right: int
+    batch: Labels
+    summed: Labels
+    labels: Labels
+
+
+def _needed(term: Term) -> list[Labels]:
+    """Return the labels of each factor that an axis or another factor has too."""
+    groups = [*term.axes, *(factor.labels for factor in term.factors)]
+    return [
+        tuple(label for label in factor.labels if sum(label in group for group in groups) > 1)
+        for factor in term.factors
+    ]
+
+
+def _products(term: Term) -> Iterator[_Product]:
+    """Take the cheapest product of two operands until one is left."""
+    operands, outer = _needed(term), sum(term.axes, ())
+
+    def product(left: int, right: int) -> _Product:
+        x, y = operands[left], operands[right]
+        wanted = set(outer).union(*(z for i, z in enumerate(operands) if i not in (left, right)))
+        batch = tuple(label for label in x if label in y and label in wanted)
+        summed = tuple(label for label in x if label in y and label not in wanted)
+        labels = (*batch, *(label for label in (*x, *y) if (label in x) != (label in y)))
+        traffic = term.count(x) + term.count(y) + term.count(labels)
+        price = KERNEL + term.count((*labels, *summed)) + ELEMENT * traffic
+        return _Product(price, left, right, batch, summed, labels)
+
+    def rank(candidate: _Product) -> tuple[int, list[int]]:
+        return candidate.price, list(candidate.labels)  # labels in order need no transpose
+
+    while len(operands) > 1:
+        pairs = itertools.permutations(range(len(operands)), 2)
+        best = min(itertools.starmap(product, pairs), key=rank)
+        operands = [x for i, x in enumerate(operands) if i not in (best.left, best.right)]
+        operands.append(best.labels)
+        yield best
+
+
+def price(term: Term) -> int:
+    """Return the price of computing a term."""
+    return KERNEL + ELEMENT * term.stored + sum(product.price for product in _products(term))
+
+
+def compute(term: Term, read: Reader) -> jax.Array:
+    """Compute a term."""
+    operands = []
+    for factor, labels in zip(term.factors, _needed(term), strict=True):
+        x = lax.reshape(read(factor.source), factor.shape(term.sizes))
+        own = [place for place, label in enumerate(factor.labels) if label not in labels]
+        operands.append((lax.reduce_sum(x, own) if own else x, labels))
+    for _, left, right, batch, summed, labels in _products(term):
+        (x, in_x), (y, in_y) = operands[left], operands[right]
+        dims = [([*map(in_x.index, group)], [*map(in_y.index, group)]) for group in (summed, batch)]
+        operands = [pair for i, pair in enumerate(operands) if i not in (left, right)]
+        operands.append((lax.dot_general(x, y, (dims[0], dims[1]), precision()), labels))
+    outer = sum(term.axes, ())
+    result = spread(*operands[0], outer, tuple(term.sizes[label] for label in outer))
+    return lax.reshape(result, term.shape)

@@ -1,0 +1,178 @@
+"""The factors of a product: small arrays with labelled dimensions, described but not yet computed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jtransforms.core.types import Shape
+from jtransforms.transforms.factoring.steps import Node
+
+#: Indices, as in `einsum`. Each is a position in a table of sizes, and no size is 1.
+Labels: TypeAlias = tuple[int, ...]
+Sizes: TypeAlias = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Derived:
+    """The array `function(*sources, *static)`."""
+
+    function: Callable[..., Any]
+    sources: tuple[Source, ...]
+    static: tuple[Any, ...] = ()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.function, self.sources, self.static))
+
+    @functools.cached_property
+    def leaves(self) -> frozenset[Node]:
+        """The program's arrays that this one is made from."""
+        return frozenset().union(*map(leaves_of, self.sources))
+
+
+Source: TypeAlias = Node | Derived
+
+
+def leaves_of(source: Source) -> frozenset[Node]:
+    """Return the program's arrays that a source is made from."""
+    return frozenset([source]) if isinstance(source, Node) else source.leaves
+
+
+class Factor(NamedTuple):
+    """An array, read in row-major order with the sizes of its labels whatever its own shape is."""
+
+    source: Source
+    labels: Labels
+
+    def shape(self, sizes: Sizes) -> Shape:
+        return tuple(sizes[label] for label in self.labels)
+
+    def through(self, function: Callable[..., Any]) -> Factor:
+        """Apply an elementwise function."""
+        return Factor(Derived(function, (self.source,)), self.labels)
+
+
+class Reader:
+    """Computes sources, each once, with floating-point numbers widened to one type."""
+
+    def __init__(self, read: Callable[[Node], Any], dtype: Any) -> None:
+        self.read, self.dtype = read, dtype
+        self._values: dict[Source, jax.Array] = {}
+
+    def __call__(self, source: Source) -> jax.Array:
+        if source not in self._values:
+            if isinstance(source, Node):
+                value = jnp.asarray(self.read(source))
+            else:
+                value = source.function(*map(self, source.sources), *source.static)
+            is_float = jnp.issubdtype(value.dtype, jnp.floating)
+            self._values[source] = (
+                lax.convert_element_type(value, self.dtype) if is_float else value
+            )
+        return self._values[source]
+
+
+def spread(x: jax.Array, labels: Labels, onto: Labels, shape: Shape) -> jax.Array:
+    """Broadcast an array with `labels` to one of `shape` with the labels `onto`."""
+    places = [onto.index(label) for label in labels]
+    x = lax.reshape(x, [shape[place] for place in places])
+    x = lax.transpose(x, sorted(range(len(places)), key=places.__getitem__))
+    return lax.broadcast_in_dim(x, shape, sorted(places))
+
+
+def combine(
+    function: Callable[..., Any], factors: Sequence[Factor], onto: Labels, sizes: Sizes
+) -> Factor:
+    """Apply an elementwise function to factors whose labels are among `onto`."""
+    places = tuple(tuple(map(onto.index, factor.labels)) for factor in factors)
+    static = function, places, tuple(sizes[label] for label in onto)
+    return Factor(Derived(_combine, tuple(f.source for f in factors), (static,)), onto)
+
+
+def _combine(*arguments: Any) -> Any:
+    *arrays, (function, places, shape) = arguments
+    onto = tuple(range(len(shape)))
+    return function(*(spread(x, own, onto, shape) for x, own in zip(arrays, places, strict=True)))
+
+
+def constant(number: int) -> Factor:
+    """Return a number as a factor."""
+    return Factor(Derived(_constant, (), (number,)), ())
+
+
+def _constant(number: int) -> jax.Array:
+    return jnp.asarray(float(number))
+
+
+def sliced(factor: Factor, label: int, start: int, stop: int, sizes: Sizes) -> Factor:
+    """Keep a range of one label."""
+    if label not in factor.labels:
+        return factor
+    static = factor.shape(sizes), factor.labels.index(label), start, stop
+    return Factor(Derived(_slice, (factor.source,), static), factor.labels)
+
+
+def _slice(x: jax.Array, shape: Shape, axis: int, start: int, stop: int) -> jax.Array:
+    return lax.slice_in_dim(x.reshape(shape), start, stop, axis=axis)
+
+
+def picked(factor: Factor, labels: Labels, index: Node, sizes: Sizes) -> Factor:
+    """Fix `labels` at a position, counted through all of them, that is known only at run time."""
+    stride = 1
+    for label in reversed(labels):
+        if label in factor.labels:
+            static = factor.shape(sizes), factor.labels.index(label), stride
+            rest = tuple(other for other in factor.labels if other != label)
+            factor = Factor(Derived(_pick, (factor.source, index), static), rest)
+        stride *= sizes[label]
+    return factor
+
+
+def _pick(x: jax.Array, index: jax.Array, shape: Shape, axis: int, stride: int) -> jax.Array:
+    return lax.dynamic_index_in_dim(x.reshape(shape), index // stride % shape[axis], axis, False)
+
+
+def stacked(factors: Sequence[Factor], label: int, sizes: Sizes) -> Factor:
+    """Join factors that have the same labels along a new one."""
+    function = functools.partial(_stack, factors[0].shape(sizes))
+    return Factor(Derived(function, tuple(f.source for f in factors)), (label, *factors[0].labels))
+
+
+def _stack(shape: Shape, *arrays: jax.Array) -> jax.Array:
+    return jnp.stack([x.reshape(shape) for x in arrays])
+
+
+def balanced(x: Factor, y: Factor, sizes: Sizes) -> tuple[Factor, Factor]:
+    """Move a power of two between two factors, so that their squares have the range of the product."""
+    shared = tuple(label for label in x.labels if label in y.labels)
+
+    def peak(factor: Factor) -> Factor:
+        own = tuple(place for place, label in enumerate(factor.labels) if label not in shared)
+        rest = tuple(label for label in factor.labels if label in shared)
+        return Factor(Derived(_peak, (factor.source,), (factor.shape(sizes), own)), rest)
+
+    scale = combine(_scale, [peak(x), peak(y)], shared, sizes)
+    return combine(lax.mul, [x, scale], x.labels, sizes), combine(
+        lax.div, [y, scale], y.labels, sizes
+    )
+
+
+def _peak(x: jax.Array, shape: Shape, axes: Shape) -> jax.Array:
+    return lax.reduce_max(lax.abs(lax.stop_gradient(x).reshape(shape)), axes)
+
+
+def _scale(x: jax.Array, y: jax.Array) -> jax.Array:
+    info = jnp.finfo(x.dtype)
+    ratio = lax.sqrt(lax.max(y, info.tiny)) * lax.rsqrt(lax.max(x, info.tiny))
+    ratio = lax.reduce_precision(ratio, info.nexp, 0)
+    return lax.select(lax.is_finite(ratio) & (ratio > 0), ratio, lax.full_like(ratio, 1))

@@ -1,0 +1,120 @@
+"""A jaxpr as a flat list of live steps."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
+
+from jtransforms.core.types import Shape
+
+#: A product with fewer elements than this stays in the cache, and is not worth a rewrite.
+SMALLEST = 1 << 15
+#: A product is large if it has this many times the elements of its factors.
+GROWTH = 2
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """An array of the program."""
+
+    aval: Any
+    step: Step | None = None
+    #: Its value, if it is a literal or a constant of an inlined call.
+    known: Any = None
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(getattr(self.aval, "shape", ()))
+
+    @property
+    def size(self) -> int:
+        return size_of(self.aval)
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """An equation of the program."""
+
+    eqn: JaxprEqn
+    operands: list[Node]
+    results: list[Node]
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+
+def size_of(aval: Any) -> int:
+    """Return the number of elements, or 0 if it is symbolic."""
+    size = math.prod(getattr(aval, "shape", ()))
+    return size if isinstance(size, int) else 0
+
+
+def is_real(aval: Any) -> bool:
+    """Return whether an array has an ordinary floating-point type, and is not explicitly sharded."""
+    return (
+        getattr(aval, "dtype", None) in (jnp.float32, jnp.float64, jnp.float16, jnp.bfloat16)
+        and not aval.weak_type
+        and not any(aval.sharding.spec)
+    )
+
+
+def is_large_product(eqn: JaxprEqn) -> bool:
+    """Return whether an equation is a product that is much larger than its operands."""
+    if eqn.primitive.name not in ("dot_general", "mul"):
+        return False
+    size = size_of(eqn.outvars[0].aval)
+    if size < SMALLEST:
+        return False
+    sizes = [size_of(var.aval) for var in eqn.invars]
+    return min(sizes) > 1 and size >= GROWTH * sum(sizes) and is_real(eqn.outvars[0].aval)
+
+
+def has_large_product(jaxpr: Any) -> bool:
+    """Return whether a jaxpr, or a `jit` call in it, has a large product."""
+    return any(
+        has_large_product(eqn.params["jaxpr"])
+        if eqn.primitive.name == "jit"
+        else is_large_product(eqn)
+        for eqn in jaxpr.eqns
+    )
+
+
+def flatten(closed: Any) -> tuple[list[Node], list[Step], list[Node]]:
+    """Return the inputs, the live steps and the outputs, with calls on large arrays inlined."""
+    steps: list[Step] = []
+    inputs = [Node(var.aval) for var in closed.jaxpr.invars]
+    outputs = _inline(closed, inputs, steps)
+    live, kept = set(outputs), []
+    for step in reversed(steps):
+        if step.eqn.effects or not live.isdisjoint(step.results):
+            live.update(step.operands)
+            kept.append(step)
+    return inputs, kept[::-1], outputs
+
+
+def _inline(closed: Any, inputs: list[Node], steps: list[Step]) -> list[Node]:
+    jaxpr = closed.jaxpr
+    nodes = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, constant in zip(jaxpr.constvars, closed.consts, strict=True):
+        nodes[var] = Node(var.aval, known=constant)
+
+    def node(atom: Any) -> Node:
+        return Node(atom.aval, known=atom.val) if isinstance(atom, Literal) else nodes[atom]
+
+    for eqn in jaxpr.eqns:
+        operands = list(map(node, eqn.invars))
+        if eqn.primitive.name == "jit" and any(
+            size_of(var.aval) >= SMALLEST for var in (*eqn.invars, *eqn.outvars)
+        ):
+            results = _inline(eqn.params["jaxpr"], operands, steps)
+        else:
+            step = Step(eqn, operands, [])
+            results = step.results = [Node(var.aval, step) for var in eqn.outvars]
+            steps.append(step)
+        nodes.update(zip(eqn.outvars, results, strict=True))
+    return list(map(node, jaxpr.outvars))

@@ -1,0 +1,244 @@
+"""One product of factors, and how it goes through changes of shape, sums and further products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jax import lax
+
+from jtransforms.core.types import Shape
+from jtransforms.transforms.factoring import factors
+from jtransforms.transforms.factoring.factors import Factor, Labels, Sizes
+from jtransforms.transforms.factoring.steps import Node
+
+
+class Unfactorable(Exception):
+    """The result of a step has no factored form, so it is built."""
+
+
+class Term(NamedTuple):
+    """A product of factors, summed over the labels that no axis has.
+
+    An axis runs through its labels in row-major order, so flattening only regroups labels. A label
+    that no factor has is broadcast. Labels are numbered as they appear: equal terms compare equal.
+    """
+
+    factors: tuple[Factor, ...]
+    axes: tuple[Labels, ...]
+    sizes: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(self.count, self.axes))
+
+    @property
+    def stored(self) -> int:
+        """The number of elements in the factors."""
+        return sum(self.count(factor.labels) for factor in self.factors)
+
+    @property
+    def has_sum(self) -> bool:
+        return len(self.sizes) > sum(map(len, self.axes))
+
+    def count(self, labels: Iterable[int]) -> int:
+        return math.prod(self.sizes[label] for label in labels)
+
+
+def make(
+    given: Sequence[Factor], axes: Sequence[Sequence[int]], sizes: Sizes, summed: Iterable[int] = ()
+) -> Term:
+    """Return a term in its normal form. `summed` are the labels that have just left the axes."""
+    kept = [Factor(source, tuple(x for x in labels if sizes[x] > 1)) for source, labels in given]
+    used = {label for factor in kept for label in factor.labels}
+    if (repeats := math.prod(sizes[label] for label in summed if label not in used)) > 1:
+        kept.append(factors.constant(repeats))
+    kept = _absorbed(kept, sizes)
+    groups = [[label for label in axis if sizes[label] > 1] for axis in axes]
+    order = dict.fromkeys(x for group in (*groups, *(f.labels for f in kept)) for x in group)
+    new = {label: number for number, label in enumerate(order)}.__getitem__
+    return Term(
+        tuple(Factor(source, tuple(map(new, labels))) for source, labels in kept),
+        tuple(tuple(map(new, group)) for group in groups),
+        tuple(sizes[label] for label in order),
+    )
+
+
+def _absorbed(given: list[Factor], sizes: Sizes) -> list[Factor]:
+    """Multiply each factor into the smallest other one that has all its labels."""
+    for place in reversed(range(len(given))):
+        guest = given[place]
+        hosts = [
+            other
+            for other, host in enumerate(given)
+            if other != place and set(guest.labels) <= set(host.labels)
+        ]
+        if hosts:
+            host = min(hosts, key=lambda other: math.prod(given[other].shape(sizes)))
+            given[host] = factors.combine(lax.mul, [given[host], guest], given[host].labels, sizes)
+            del given[place]
+    return given
+
+
+class _Draft:
+    """Terms side by side with distinct labels, which can be split and identified."""
+
+    def __init__(self, *terms: Term) -> None:
+        self.sizes: list[int] = []
+        self.axes: list[list[list[int]]] = []
+        self._factors: list[tuple[factors.Source, list[int]]] = []
+        for term in terms:
+            first = len(self.sizes)
+            self.sizes += term.sizes
+            self.axes.append([[first + label for label in axis] for axis in term.axes])
+            self._factors += [(f.source, [first + x for x in f.labels]) for f in term.factors]
+
+    @property
+    def factors(self) -> list[Factor]:
+        return [Factor(source, tuple(labels)) for source, labels in self._factors]
+
+    def _groups_with(self, label: int) -> list[list[int]]:
+        groups = [axis for axes in self.axes for axis in axes] + [x for _, x in self._factors]
+        return [group for group in groups if label in group]
+
+    def split(self, label: int, size: int) -> None:
+        """Give `label` this size, and follow it with a new label for the rest."""
+        if self.sizes[label] % size:
+            raise Unfactorable
+        if self.sizes[label] > size:
+            for group in self._groups_with(label):
+                group.insert(group.index(label) + 1, len(self.sizes))
+            self.sizes.append(self.sizes[label] // size)
+            self.sizes[label] = size
+
+    def identify(self, left: list[int], right: list[int]) -> None:
+        """Make two axes of the same length run through the same labels."""
+        place = 0
+        while place < len(left):
+            x, y = left[place], right[place]
+            size = min(self.sizes[x], self.sizes[y])
+            self.split(x, size)
+            self.split(y, size)
+            for group in self._groups_with(y):
+                group[group.index(y)] = x
+            place += 1
+
+
+def whole(node: Node) -> Term:
+    """Return an array as a term of one factor."""
+    labels = tuple(range(len(node.shape)))
+    return make([Factor(node, labels)], [(label,) for label in labels], node.shape)
+
+
+def transpose(term: Term, permutation: Sequence[int]) -> Term:
+    """Reorder the axes."""
+    return make(term.factors, [term.axes[axis] for axis in permutation], term.sizes)
+
+
+def reshape(term: Term, shape: Shape) -> Term:
+    """Regroup the labels, splitting those that straddle two axes."""
+    draft = _Draft(term._replace(axes=(sum(term.axes, ()),)))
+    remaining = draft.axes[0][0]
+    axes: list[list[int]] = []
+    for length in shape:
+        axes.append([])
+        while length > 1:
+            size = min(length, draft.sizes[remaining[0]])
+            if length % size:
+                raise Unfactorable
+            draft.split(remaining[0], size)
+            axes[-1].append(remaining.pop(0))
+            length //= size
+    return make(draft.factors, axes, draft.sizes)
+
+
+def broadcast(term: Term, shape: Shape, dims: Sequence[int]) -> Term:
+    """Put the axes at `dims` of a larger shape."""
+    own = dict(zip(dims, term.axes, strict=True))
+    axes = [own.get(dim) or (len(term.sizes) + dim,) for dim in range(len(shape))]
+    return make(term.factors, axes, (*term.sizes, *shape))
+
+
+def narrow(term: Term, axis: int, start: int, stop: int) -> Term:
+    """Keep a range of an axis, which must be a range of its first label."""
+    if stop - start == term.shape[axis]:
+        return term
+    label, stride = term.axes[axis][0], term.count(term.axes[axis][1:])
+    if start % stride or stop % stride:
+        raise Unfactorable
+    start, stop = start // stride, stop // stride
+    kept = [factors.sliced(factor, label, start, stop, term.sizes) for factor in term.factors]
+    sizes = [*term.sizes[:label], stop - start, *term.sizes[label + 1 :]]
+    return make(kept, term.axes, sizes)
+
+
+def pick(term: Term, axis: int, index: Node) -> Term:
+    """Keep one position of an axis, which gets length 1."""
+    kept = [factors.picked(factor, term.axes[axis], index, term.sizes) for factor in term.factors]
+    return make(kept, [() if a == axis else x for a, x in enumerate(term.axes)], term.sizes)
+
+
+def total(term: Term, axes: Sequence[int]) -> Term:
+    """Sum over some axes."""
+    kept = [labels for axis, labels in enumerate(term.axes) if axis not in axes]
+    return make(term.factors, kept, term.sizes, [x for axis in axes for x in term.axes[axis]])
+
+
+def contract(x: Term, y: Term, batch: int, summed: int) -> Term:
+    """Multiply terms whose axes start with `batch` shared ones and then `summed` contracted ones."""
+    draft, paired = _Draft(x, y), batch + summed
+    left, right = draft.axes
+    for axis in range(paired):
+        draft.identify(left[axis], right[axis])
+    axes = [*left[:batch], *left[paired:], *right[paired:]]
+    return make(draft.factors, axes, draft.sizes, [x for axis in left[batch:paired] for x in axis])
+
+
+def each_factor(term: Term, function: Callable[..., Any]) -> Term:
+    """Apply an elementwise function to every factor."""
+    return term._replace(factors=tuple(factor.through(function) for factor in term.factors))
+
+
+def negate(term: Term) -> Term:
+    """Change the sign."""
+    return term._replace(factors=(term.factors[0].through(lax.neg), *term.factors[1:]))
+
+
+def mask(term: Term, condition: Term) -> Term:
+    """Put zeros where a condition is false. Every factor gets them, since any may hold a NaN."""
+    draft = _Draft(term, condition)
+    for left, right in zip(*draft.axes, strict=True):
+        draft.identify(left, right)
+    *given, chosen = draft.factors
+    if not all(set(chosen.labels) <= set(factor.labels) for factor in given):
+        raise Unfactorable
+    kept = [factors.combine(_or_zero, [chosen, f], f.labels, draft.sizes) for f in given]
+    return make(kept, draft.axes[0], draft.sizes)
+
+
+def _or_zero(condition: Any, x: Any) -> Any:
+    return lax.select(condition, x, lax.full_like(x, 0))
+
+
+def balance(term: Term) -> Term:
+    """Prepare a term for a product with another, in which each factor meets its like first."""
+    if len(term.factors) != 2:
+        return term
+    return term._replace(factors=factors.balanced(term.factors[0], term.factors[1], term.sizes))
+
+
+def merge(terms: Sequence[Term]) -> list[Term]:
+    """Turn terms that differ only in their arrays into one, with a sum over a new label."""
+    alike: dict[Any, list[Term]] = {}
+    for term in terms:
+        key = tuple(factor.labels for factor in term.factors), term.axes, term.sizes
+        alike.setdefault(key, []).append(term)
+    merged = []
+    for first, *rest in alike.values():
+        if rest:
+            columns = zip(first.factors, *(term.factors for term in rest), strict=True)
+            joined = [factors.stacked(column, len(first.sizes), first.sizes) for column in columns]
+            first = make(joined, first.axes, (*first.sizes, 1 + len(rest)))
+        merged.append(first)
+    return merged
