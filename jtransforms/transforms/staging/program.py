@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, set_current_trace, take_current_trace
+from jax.extend.core import ClosedJaxpr, set_current_trace, take_current_trace
 
 from jtransforms.core import access, dtypes
 from jtransforms.core.batching import BatchedTensor
@@ -26,6 +26,7 @@ from jtransforms.core.state import EAGER, state, trace_state
 from jtransforms.core.storage import DONATION_BYTES, Storage, entropy_lock
 from jtransforms.core.tape import Backward, Edge, Node
 from jtransforms.core.types import Value
+from jtransforms.transforms.factoring.rewrite import factored
 from jtransforms.transforms.staging import regions
 from jtransforms.transforms.staging.packing import Form, Packer, can_stage, unpack
 from jtransforms.transforms.staging.regions import Region
@@ -263,7 +264,7 @@ class Program:
         constants = [
             constant if place is None else leaves[place] for place, constant in self._constants
         ]
-        outputs: list[Value] = jaxpr_as_fun(ClosedJaxpr(self._jaxpr, constants))(
+        outputs: list[Value] = factored(ClosedJaxpr(self._jaxpr, constants))(
             *leaves[: self._explicit]
         )
         return outputs
