@@ -7,14 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jtransforms.transforms.factoring import plan, rewrite, steps
+from jtransforms.transforms.factoring import plan, rewrite, rules, steps
 
 
 @pytest.fixture(autouse=True)
 def _factor_whatever_can_be(monkeypatch, x64):
-    monkeypatch.setattr(steps, "SMALLEST", 1)
-    monkeypatch.setattr(steps, "GROWTH", 0)
+    for module in (steps, plan):
+        monkeypatch.setattr(module, "SMALLEST", 1)
+    for module in (steps, rules):
+        monkeypatch.setattr(module, "GROWTH", 0)
     monkeypatch.setattr(plan, "_MARGIN", 0)
+    monkeypatch.setattr(plan, "_MARGIN_IF_BUILT", 0)
 
 
 def random_program(seed):
@@ -49,6 +52,9 @@ def random_program(seed):
             along = axis(x)
             start = int(rng.integers(x.shape[along]))
             stop = int(rng.integers(start, x.shape[along])) + 1
+            if rng.random() < 0.5 and xp is jnp:
+                at = start if stop % 2 else jnp.abs(start)
+                return [jax.lax.dynamic_slice_in_dim(z, at, stop - start, along) for z in (x, y)]
             index = (slice(None),) * along + (slice(start, stop),)
             return x[index], y[index]
 

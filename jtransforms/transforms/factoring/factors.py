@@ -126,6 +126,19 @@ def _slice(x: jax.Array, shape: Shape, axis: int, start: int, stop: int) -> jax.
     return lax.slice_in_dim(x.reshape(shape), start, stop, axis=axis)
 
 
+def sliced_at(factor: Factor, label: int, start: Node, length: int, sizes: Sizes) -> Factor:
+    """Keep a range of one label, clamping its start as the `dynamic_slice` primitive does."""
+    if label not in factor.labels:
+        return factor
+    static = factor.shape(sizes), factor.labels.index(label), length
+    return Factor(Derived(_slice_at, (factor.source, start), static), factor.labels)
+
+
+def _slice_at(x: jax.Array, start: jax.Array, shape: Shape, axis: int, length: int) -> jax.Array:
+    x = x.reshape(shape)
+    return lax.dynamic_slice_in_dim(x, start, length, axis, allow_negative_indices=False)
+
+
 def picked(factor: Factor, labels: Labels, index: Node, sizes: Sizes) -> Factor:
     """Fix `labels` at a position, counted through all of them, that is known only at run time."""
     stride = 1

@@ -189,6 +189,15 @@ def narrow(form: Form, axis: int, start: int, stop: int) -> Form:
     return concatenate(parts, axis)
 
 
+def narrow_at(form: Form, axis: int, start: Node, length: int) -> Form:
+    """Keep a range of an axis, from a position that is known only at run time."""
+    if not isinstance(form, Blocks):
+        return each_term(form, lambda term: terms.narrow_at(term, axis, start, length))
+    if form.axis == axis:
+        raise Unfactorable
+    return Blocks(form.axis, tuple(narrow_at(part, axis, start, length) for part in form.parts))
+
+
 def blockwise(function: Callable[..., Form], *operands: Form) -> Form:
     """Apply an elementwise operation to operands of one shape, cut into matching blocks."""
     for form in operands:
@@ -217,12 +226,17 @@ def multiply(x: Form, y: Form) -> Form:
     return _expand(x, y, len(x.shape), 0)
 
 
+def _is_rescaled(x: Sum, y: Sum) -> bool:
+    """Return whether one of two different sums looks like a multiple of the other."""
+    is_alike = [term.pattern for term in x.terms] == [term.pattern for term in y.terms]
+    return x != y and is_alike and (x.leaves <= y.leaves or y.leaves <= x.leaves)
+
+
 def _expand(x: Sum, y: Sum, batch: int, summed: int) -> Sum:
     """Multiply out a product of sums, with axes in the order that `terms.contract` takes."""
     left, right = x.terms, y.terms
     if any(len(t.factors) > 1 for t in left) and any(len(t.factors) > 1 for t in right):
-        is_scaled_square = x.leaves < y.leaves or y.leaves < x.leaves
-        if is_scaled_square and x.can_cancel and y.can_cancel:
+        if len(x.shape) == batch + summed and x.can_cancel and _is_rescaled(x, y):
             raise Unfactorable  # it could come out negative, and nothing would notice
         left = tuple(map(terms.balance, terms.merge(left)))
         right = left if x == y else tuple(map(terms.balance, terms.merge(right)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,11 +13,13 @@ import jax.numpy as jnp
 from jtransforms.transforms.factoring import evaluation, rules
 from jtransforms.transforms.factoring.contraction import ELEMENT, KERNEL
 from jtransforms.transforms.factoring.forms import Form
-from jtransforms.transforms.factoring.steps import Node, Step, is_large_product, is_real
+from jtransforms.transforms.factoring.steps import SMALLEST, Node, Step, is_large_product, is_real
 from jtransforms.transforms.factoring.terms import Unfactorable
 
 #: Prices are rough, so the factored way is taken only if it is cheaper by this ratio.
 _MARGIN = 1.25
+#: The same, for a reduction whose large product is built in any case, so that no memory is saved.
+_MARGIN_IF_BUILT = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +37,8 @@ class _Analysis:
         #: The arrays that later steps see in factored form.
         self.forms: dict[Node, Form] = {}
         self.shortcuts: dict[Step, Shortcut] = {}
+        #: The steps at which a form begins.
+        self.products: set[Step] = set()
         #: The type that each form was first rounded to. A cast to it, or wider, changes nothing much.
         self._types: dict[Node, Any] = {}
         for step in steps:
@@ -44,19 +49,21 @@ class _Analysis:
                     self._start(step)
 
     def _start(self, step: Step) -> None:
-        """Begin a form at a large product of built operands."""
-        if is_large_product(step.eqn):
-            try:
-                form = rules.RULES[step.name](step, *map(rules.built, step.operands))
-            except Unfactorable:
-                return
-            self.forms[step.results[0]] = form
-            self._types[step.results[0]] = step.results[0].aval.dtype
+        """Begin a form at a large product of built operands, which may have been broadcast."""
+        result = step.results[0]
+        is_elementwise = step.name in ("mul", "div") and result.size >= SMALLEST
+        if not (is_large_product(step.eqn) or (is_elementwise and is_real(result.aval))):
+            return
+        with contextlib.suppress(Unfactorable):
+            form = rules.RULES[step.name](step, *map(rules.built, step.operands))
+            if rules.is_worth_keeping(form):
+                self.forms[result], self._types[result] = form, result.aval.dtype
+                self.products.add(step)
 
     def _describe(self, step: Step) -> None:
-        result = step.results[0]
-        types = [self._types[node] for node in step.operands if node in self.forms]
-        if not (types and is_real(result.aval) and all(x.size for x in (result, *step.operands))):
+        result, nodes = step.results[0], rules.operands_of(step)
+        types = [self._types[node] for node in nodes if node in self.forms]
+        if not (types and is_real(result.aval) and all(x.size for x in (result, *nodes))):
             raise Unfactorable
         dtype = jnp.result_type(*types)
         if (
@@ -64,7 +71,7 @@ class _Analysis:
             and result.aval.dtype != dtype
         ):
             raise Unfactorable
-        operands = [self.forms.get(node) or rules.built(node) for node in step.operands]
+        operands = [self.forms.get(node) or rules.built(node) for node in nodes]
         form = rules.RULES[step.name](step, *operands)
         if step.name == "dot_general" or (step.name == "reduce_sum" and step.eqn.params["axes"]):
             self.shortcuts[step] = Shortcut(form)
@@ -77,10 +84,10 @@ def _plain_price(step: Step) -> int:
     if step.name in rules.MOVES or step.name in ("convert_element_type", "stop_gradient"):
         return 0
     size = step.results[0].size
+    if step.name in ("slice", "dynamic_slice"):
+        return ELEMENT * size
     if step.name != "dot_general":
-        return ELEMENT * max(
-            size, *(node.size for node in step.operands if step.name != "slice"), 0
-        )
+        return ELEMENT * max(size, *(node.size for node in step.operands), 0)
     summed = step.eqn.params["dimension_numbers"][0][0]
     work = size * math.prod(step.operands[0].shape[axis] for axis in summed)
     return KERNEL + work + ELEMENT * (size + sum(node.size for node in step.operands))
@@ -109,17 +116,17 @@ def _spared(step: Step, needed: set[Step]) -> set[Step]:
     return found
 
 
-def _losers(chosen: dict[Step, Shortcut], needed: set[Step]) -> list[Step]:
+def _losers(chosen: dict[Step, Shortcut], needed: set[Step], products: set[Step]) -> list[Step]:
     """Return shortcuts that do not pay, alone or together with those that spare the same steps."""
     spared = {step: _spared(step, needed) for step in chosen if step in needed}
     for step in spared:
         chosen[step].price = chosen[step].price or evaluation.price(chosen[step].form)
 
     def pays(group: Iterable[Step], steps: set[Step]) -> bool:
-        return _MARGIN * sum(chosen[step].price for step in group) < sum(map(_plain_price, steps))
+        margin = _MARGIN_IF_BUILT if steps.isdisjoint(products) else _MARGIN
+        return margin * sum(chosen[step].price for step in group) < sum(map(_plain_price, steps))
 
-    # Once a product has been built, the plain way is known to be accurate and needs no more memory.
-    if alone := [s for s, steps in spared.items() if len(steps) == 1 or not pays([s], steps)]:
+    if alone := [s for s, steps in spared.items() if not pays([s], steps)]:
         return alone
     groups: list[tuple[list[Step], set[Step]]] = []
     for step, steps in spared.items():
@@ -132,10 +139,11 @@ def _losers(chosen: dict[Step, Shortcut], needed: set[Step]) -> list[Step]:
 
 def choose(steps: list[Step], outputs: list[Node]) -> tuple[list[Step], dict[Step, Form]]:
     """Return the steps to run, and the form to compute in place of some of them."""
-    chosen = _Analysis(steps).shortcuts
+    analysis = _Analysis(steps)
+    chosen = analysis.shortcuts
     while chosen:
         needed = _needed(steps, outputs, chosen)
-        losers = _losers(chosen, needed)
+        losers = _losers(chosen, needed, analysis.products)
         if not losers:
             kept = [step for step in steps if step in needed]
             return kept, {step: chosen[step].form for step in kept if step in chosen}

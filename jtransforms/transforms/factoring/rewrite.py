@@ -13,18 +13,48 @@ from jax.extend.core import jaxpr_as_fun
 from jtransforms.transforms.factoring import evaluation, plan
 from jtransforms.transforms.factoring.factors import Reader
 from jtransforms.transforms.factoring.forms import Form
-from jtransforms.transforms.factoring.steps import Node, Step, flatten, has_large_product
+from jtransforms.transforms.factoring.steps import (
+    BODIES,
+    Node,
+    Step,
+    bodies,
+    flatten,
+    has_large_product,
+)
 
 
 def factored(closed: Any) -> Callable[..., list[Any]]:
     """Return a closed jaxpr as a function, like `jaxpr_as_fun`, that avoids its large products."""
-    if has_large_product(closed.jaxpr):
-        inputs, steps, outputs = flatten(closed)
-        steps, shortcuts = plan.choose(steps, outputs)
-        if shortcuts:
-            return functools.partial(_run, inputs, steps, shortcuts, outputs)
-    plain: Callable[..., list[Any]] = jaxpr_as_fun(closed)
-    return plain
+    return _rewritten(closed) or jaxpr_as_fun(closed)
+
+
+def _rewritten(closed: Any) -> Callable[..., list[Any]] | None:
+    """Return `None` if there is nothing to gain."""
+    if not has_large_product(closed.jaxpr):
+        return None
+    inputs, steps, outputs = flatten(closed)
+    steps, shortcuts = plan.choose(steps, outputs)
+    changed = [_rewrite_bodies(step) for step in steps if step.name in BODIES]
+    if not (shortcuts or any(changed)):
+        return None
+    return functools.partial(_run, inputs, steps, shortcuts, outputs)
+
+
+def _rewrite_bodies(step: Step) -> bool:
+    """Rewrite the jaxprs that a call, a branch or a loop runs. Return whether any changed."""
+    old, key = bodies(step.eqn), BODIES[step.name]
+    functions = [None if body.effects else _rewritten(body) for body in old]
+    if not any(functions):
+        return False
+    new = tuple(
+        jax.make_jaxpr(function)(*body.in_avals) if function else body
+        for function, body in zip(functions, old, strict=True)
+    )
+    if any(body.consts for body in new):  # the primitives take these as operands
+        return False
+    held = new if isinstance(step.eqn.params[key], tuple) else new[0]
+    step.eqn = step.eqn.replace(params={**step.eqn.params, key: held})
+    return True
 
 
 def _run(

@@ -50,11 +50,30 @@ def built(node: Node) -> Form:
     return form
 
 
+def _number(node: Node) -> Any:
+    """Return an array's value if it is one number that is known while tracing, or else `None`."""
+    is_number = node.known is not None and not node.shape and not isinstance(node.known, Tracer)
+    return np.asarray(node.known).item() if is_number else None
+
+
 def _is_zero(node: Node) -> bool:
     while node.step is not None and node.step.name in (*MOVES, "convert_element_type"):
         node = node.step.operands[0]
-    is_number = node.known is not None and not node.shape and not isinstance(node.known, Tracer)
-    return is_number and bool(np.asarray(node.known) == 0)
+    return bool(_number(node) == 0)
+
+
+def operands_of(step: Step) -> list[Node]:
+    """Return a step's operands, less an absolute value that the step goes on to square."""
+    inner = step.operands[0].step
+    if inner is None or step.name not in ("square", "integer_pow") or _power(step) != 2:
+        return step.operands
+    calls = inner.eqn.params["call_jaxpr"].eqns if inner.name == "custom_jvp_call" else [inner.eqn]
+    is_abs = [eqn.primitive.name for eqn in calls] == ["abs"] and len(inner.operands) == 1
+    return inner.operands if is_abs and len(inner.results) == 1 else step.operands
+
+
+def _power(step: Step) -> int:
+    return int(step.eqn.params.get("y", 2))
 
 
 def _full(step: Step, form: Form) -> Form:
@@ -112,6 +131,20 @@ def _slice(step: Step, x: Form) -> Form:
     return x
 
 
+@_rule("dynamic_slice")
+def _dynamic_slice(step: Step, x: Form, *starts: Form) -> Form:
+    for axis, length in enumerate(step.results[0].shape):
+        if (last := x.shape[axis] - length) == 0:
+            continue
+        node = step.operands[1 + axis]
+        if (start := _number(node)) is None:
+            x = forms.narrow_at(x, axis, node, length)
+        else:
+            start = min(max(start, 0), last)
+            x = forms.narrow(x, axis, start, start + length)
+    return x
+
+
 @_rule("concatenate")
 def _concatenate(step: Step, *parts: Form) -> Form:
     return forms.concatenate(parts, int(step.eqn.params["dimension"]))
@@ -156,7 +189,7 @@ def _divide(step: Step, x: Form, y: Form) -> Form:
 
 @_rule("square", "integer_pow")
 def _square(step: Step, x: Form) -> Form:
-    power = step.eqn.params.get("y", 2)
+    power = _power(step)
     if power not in (1, 2):
         raise Unfactorable
     return x if power == 1 else forms.blockwise(forms.multiply, x, x)

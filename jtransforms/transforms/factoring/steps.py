@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
@@ -15,6 +17,8 @@ from jtransforms.core.types import Shape
 SMALLEST = 1 << 15
 #: A product is large if it has this many times the elements of its factors.
 GROWTH = 2
+#: The primitives that run other jaxprs, and the parameter that holds them.
+BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 
 
 @dataclass(eq=False, slots=True)
@@ -75,13 +79,19 @@ def is_large_product(eqn: JaxprEqn) -> bool:
 
 
 def has_large_product(jaxpr: Any) -> bool:
-    """Return whether a jaxpr, or a `jit` call in it, has a large product."""
+    """Return whether a jaxpr, or a call, branch or loop in it, has a large product."""
     return any(
-        has_large_product(eqn.params["jaxpr"])
-        if eqn.primitive.name == "jit"
+        any(map(has_large_product, bodies(eqn)))
+        if eqn.primitive.name in BODIES
         else is_large_product(eqn)
         for eqn in jaxpr.eqns
     )
+
+
+def bodies(eqn: JaxprEqn) -> tuple[Any, ...]:
+    """Return the closed jaxprs of a primitive in `BODIES`."""
+    held = eqn.params[BODIES[eqn.primitive.name]]
+    return held if isinstance(held, tuple) else (held,)
 
 
 def flatten(closed: Any) -> tuple[list[Node], list[Step], list[Node]]:
@@ -112,9 +122,19 @@ def _inline(closed: Any, inputs: list[Node], steps: list[Step]) -> list[Node]:
             size_of(var.aval) >= SMALLEST for var in (*eqn.invars, *eqn.outvars)
         ):
             results = _inline(eqn.params["jaxpr"], operands, steps)
+        elif eqn.primitive.name == "split" and size_of(eqn.invars[0].aval) >= SMALLEST:
+            results = _inline(_as_slices(eqn), operands, steps)
         else:
             step = Step(eqn, operands, [])
             results = step.results = [Node(var.aval, step) for var in eqn.outvars]
             steps.append(step)
         nodes.update(zip(eqn.outvars, results, strict=True))
     return list(map(node, jaxpr.outvars))
+
+
+def _as_slices(split: JaxprEqn) -> Any:
+    """Return a `split` as a jaxpr whose steps have one result each."""
+    ends = itertools.accumulate(map(int, split.params["sizes"]), initial=0)
+    ranges, axis = list(itertools.pairwise(ends)), split.params["axis"]
+    slices = lambda x: [jax.lax.slice_in_dim(x, *bounds, axis=axis) for bounds in ranges]
+    return jax.make_jaxpr(slices)(split.invars[0].aval)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jax import lax
@@ -41,6 +41,11 @@ class Term(NamedTuple):
     @property
     def has_sum(self) -> bool:
         return len(self.sizes) > sum(map(len, self.axes))
+
+    @property
+    def pattern(self) -> Hashable:
+        """All but the arrays."""
+        return tuple(factor.labels for factor in self.factors), self.axes, self.sizes
 
     def count(self, labels: Iterable[int]) -> int:
         return math.prod(self.sizes[label] for label in labels)
@@ -173,6 +178,15 @@ def narrow(term: Term, axis: int, start: int, stop: int) -> Term:
     return make(kept, term.axes, sizes)
 
 
+def narrow_at(term: Term, axis: int, start: Node, length: int) -> Term:
+    """Keep a range of an axis of one label, from a position that is known only at run time."""
+    label, *others = term.axes[axis]
+    if others:
+        raise Unfactorable
+    kept = [factors.sliced_at(factor, label, start, length, term.sizes) for factor in term.factors]
+    return make(kept, term.axes, [*term.sizes[:label], length, *term.sizes[label + 1 :]])
+
+
 def pick(term: Term, axis: int, index: Node) -> Term:
     """Keep one position of an axis, which gets length 1."""
     kept = [factors.picked(factor, term.axes[axis], index, term.sizes) for factor in term.factors]
@@ -230,10 +244,9 @@ def balance(term: Term) -> Term:
 
 def merge(terms: Sequence[Term]) -> list[Term]:
     """Turn terms that differ only in their arrays into one, with a sum over a new label."""
-    alike: dict[Any, list[Term]] = {}
+    alike: dict[Hashable, list[Term]] = {}
     for term in terms:
-        key = tuple(factor.labels for factor in term.factors), term.axes, term.sizes
-        alike.setdefault(key, []).append(term)
+        alike.setdefault(term.pattern, []).append(term)
     merged = []
     for first, *rest in alike.values():
         if rest:
