@@ -15,6 +15,7 @@ from jtransforms.core.dtypes import DType
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Size
+from jtransforms.interop.pytorch.substitutes import SUBSTITUTES
 from jtransforms.interop.pytorch.tensors import (
     Proxy,
     borrowed,
@@ -77,24 +78,6 @@ def _result(thing: Any) -> Any:
     return torch_dtype(thing) if isinstance(thing, DType) else wrapped(thing)
 
 
-def _require_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
-    """Accept what changes no result: the transforms have chosen what to differentiate."""
-    if tensor.requires_grad and not requires_grad:
-        unsupported("requires_grad_(False) on a tensor that grad is tracking")
-    return tensor
-
-
-def _grad_fn(tensor: Tensor) -> None:
-    if tensor.requires_grad:
-        unsupported("Tensor.grad_fn (backward hooks need it)")
-
-
-def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
-    if dtype is None:
-        return torch.empty(0, dtype=torch_dtype(tensor.dtype)).type()
-    return tensor.to(torch.empty(0).type(dtype).dtype)
-
-
 @functools.cache
 def _counterparts() -> dict[Any, Callable[..., Any]]:
     """Return our function for each of PyTorch's, and for each accessor of a tensor's attribute."""
@@ -105,6 +88,8 @@ def _counterparts() -> dict[Any, Callable[..., Any]]:
             function = vars(theirs).get(name)
             if callable(function) and callable(ours) and not isinstance(ours, type):
                 table.setdefault(function, ours)
+            if variant := vars(theirs).get(f"{name}_with_indices"):
+                table[variant] = functools.partial(_with_indices, ours)
     for name in set(dir(Tensor)) & set(dir(torch.Tensor)):
         ours, member = getattr(Tensor, name), getattr(torch.Tensor, name)
         if not isinstance(ours, property):
@@ -114,13 +99,11 @@ def _counterparts() -> dict[Any, Callable[..., Any]]:
             table[member.__get__] = functools.partial(_get_attribute, name)
             if ours.fset is not None:
                 table[member.__set__] = ours.fset
-    members: Any = torch.Tensor
-    return table | {
-        members.grad_fn.__get__: _grad_fn,
-        members.requires_grad.__set__: _require_grad,
-        members.requires_grad_: _require_grad,
-        members.type: _type,
-    }
+    return table | SUBSTITUTES
+
+
+def _with_indices(pool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return pool(*args, **kwargs | {"return_indices": True})
 
 
 def _call_method(name: str, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -106,7 +106,7 @@ def _layers(
 ) -> Any:
     if not isinstance(has_biases, (bool, int)):
         raise NotImplementedError(
-            f"{name}: packed sequences are not supported. Pad and mask instead."
+            f"{name}: packed sequences work only inside functional_call"
         )
     start, directions = _state(name, hx), 1 + bool(bidirectional)
     sweeps = num_layers * directions

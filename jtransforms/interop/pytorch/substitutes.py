@@ -1,0 +1,106 @@
+"""PyTorch functions that modules call, and that have no public counterpart of the same meaning."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from jtransforms.core.convert import to_tensor
+from jtransforms.core.tensor import Tensor
+from jtransforms.interop.pytorch.tensors import torch_dtype, unsupported
+from jtransforms.ops.joining import cat
+from jtransforms.ops.nn import recurrent
+
+
+def _require_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
+    """Accept what changes no result: the transforms have chosen what to differentiate."""
+    if tensor.requires_grad and not requires_grad:
+        unsupported("requires_grad_(False) on a tensor that grad is tracking")
+    return tensor
+
+
+def _grad_fn(tensor: Tensor) -> None:
+    if tensor.requires_grad:
+        unsupported("Tensor.grad_fn (backward hooks need it)")
+
+
+def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
+    if dtype is None:
+        return torch.empty(0, dtype=torch_dtype(tensor.dtype)).type()
+    return tensor.to(torch.empty(0).type(dtype).dtype)
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    others = [each for each in range(v.ndim) if each != dim]  # -1 stands for no dimension
+    return v * (g / (v.norm(2, others, keepdim=True) if others else v.abs()))
+
+
+def _places(batch_sizes: Tensor) -> np.ndarray[Any, Any]:
+    """Return which `(step, sequence)` pairs a packed batch holds."""
+    sizes = np.array(batch_sizes.tolist())
+    places: np.ndarray[Any, Any] = np.arange(sizes[0]) < sizes[:, None]
+    return places
+
+
+def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    padded, counts = input.transpose(0, 1) if batch_first else input, lengths.tolist()
+    is_sorted = lengths.ndim == 1 and counts == sorted(counts, reverse=True)
+    if not is_sorted or len(counts) != padded.shape[1] or not 0 < counts[-1] <= counts[0] <= len(padded):
+        raise RuntimeError(
+            f"pack_padded_sequence: expected {padded.shape[1]} lengths from {len(padded)} down to 1, "
+            f"in decreasing order (or pass enforce_sorted=False), got {counts}"
+        )
+    places = np.arange(counts[0])[:, None] < np.array(counts)
+    return padded[places.nonzero()], to_tensor(places.sum(1).tolist())
+
+
+def _unpack(
+    data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: int
+) -> tuple[Tensor, Tensor]:
+    places = _places(batch_sizes)
+    shape = max(total_length, len(places)), places.shape[1], *data.shape[1:]
+    padded = data.new_full(shape, padding_value)
+    padded[places.nonzero()] = data
+    return padded.transpose(0, 1) if batch_first else padded, to_tensor(places.sum(0).tolist())
+
+
+def _recurrent(layers: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run either overload. In a packed batch, the sequences of each length run together."""
+    if len(args) < 4 or isinstance(args[3], int):
+        return layers(*args, **kwargs)
+    data, batch_sizes, hx, *rest = args
+    padded, lengths = _unpack(data, batch_sizes, False, 0.0, 0)
+    outputs, ends, start = [], [], 0
+    for length, group in itertools.groupby(lengths.tolist()):
+        rows = slice(start, start := start + len(list(group)))
+        state = hx[:, rows] if isinstance(hx, Tensor) else [part[:, rows] for part in hx]
+        output, *end = layers(padded[:length, rows], state, *rest, batch_first=False, **kwargs)
+        outputs.append(cat([output, output.new_zeros(len(padded) - length, *output.shape[1:])]))
+        ends.append(end)
+    packed = cat(outputs, 1)[_places(batch_sizes).nonzero()]
+    return packed, *(cat(parts, 1) for parts in zip(*ends, strict=True))
+
+
+_members: Any = torch.Tensor
+
+#: By PyTorch's function. Each takes and gives our tensors.
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    _members.__repr__: lambda tensor, tensor_contents=None: repr(tensor),
+    _members.__reversed__: lambda tensor: tensor.flip(0) if tensor.ndim else tensor,
+    _members.grad_fn.__get__: _grad_fn,
+    _members.requires_grad.__set__: _require_grad,
+    _members.requires_grad_: _require_grad,
+    _members.type: _type,
+    torch._pack_padded_sequence: _pack,
+    torch._pad_packed_sequence: _unpack,
+    torch._weight_norm: _weight_norm,
+    **{
+        getattr(torch, name): functools.partial(_recurrent, getattr(recurrent, name))
+        for name in ("gru", "lstm", "rnn_relu", "rnn_tanh")
+    },
+}

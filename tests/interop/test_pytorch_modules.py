@@ -1,0 +1,296 @@
+"""What `functional_call` promises about a module's state, its autograd features and its errors."""
+
+import copy
+import dataclasses
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import jtransforms as jt
+from jtransforms.func import functional_call, stack_module_state
+from support import assert_close, normal, require
+
+torch = require("torch")
+nn = torch.nn
+X = normal(2, 3)
+
+
+def ours(named):
+    return {name: jt.as_tensor(tensor) for name, tensor in named}
+
+
+class Scaled(nn.Module):
+    """Runs a function of its input times a parameter."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.w = nn.Parameter(torch.tensor([0.5, -1.0, 2.0]))
+
+    def forward(self, x):
+        return self.function(x * self.w)
+
+
+def check_gradient(module, transform=lambda f: f):
+    loss = lambda params, x: functional_call(module, params, x).sum()
+    got = transform(jt.vmap(jt.grad(loss), (None, 0)))(ours(module.named_parameters()), jt.tensor(X))
+    for i, x in enumerate(torch.tensor(X)):
+        module.zero_grad()
+        module(x).sum().backward()
+        assert_close([g[i] for g in got.values()], [p.grad for p in module.parameters()])
+
+
+def test_importing_the_package_leaves_pytorch_alone():
+    code = "import sys, jtransforms; jtransforms.ones(1) + [1.0][0]; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def test_tensors_and_dtypes_of_pytorch_are_accepted():
+    theirs = torch.tensor(X, requires_grad=True).T
+    assert jt.as_tensor(theirs).stride() == jt.tensor(theirs).stride() == (1, 3)
+    assert_close(theirs + jt.tensor(X).T, 2 * X.T)
+    assert jt.tensor(theirs.bfloat16()).dtype is jt.zeros(1, dtype=torch.bfloat16).dtype is jt.bfloat16
+    assert jt.ones(1).view(torch.int32).item() == 0x3F800000
+    assert jt.ones(1).to(theirs.half()).dtype is jt.float16
+    assert jt.ones(1).to(torch.device("cpu"), torch.long).dtype == jt.int64
+    source = torch.zeros(2)
+    converted = jt.as_tensor(source)
+    source += 1
+    assert converted.tolist() == [0, 0]
+
+
+def tied():
+    model = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Tanh(), nn.Linear(3, 3, bias=False))
+    model[2].weight = model[0].weight
+    return model
+
+
+def test_tied_weights_share_one_tensor_unless_untied():
+    model, w = tied(), normal(3, 3)
+    check_gradient(model)
+    untied = functional_call(model, {"0.weight": w}, X, tie_weights=False)
+    assert_close(untied, np.tanh(X @ w.T) @ model[2].weight.detach().numpy().T)
+    with pytest.raises(ValueError, match="tied"):
+        functional_call(model, {"0.weight": jt.tensor(w), "2.weight": jt.tensor(w)}, X)
+
+
+def test_names_are_checked():
+    model, w = nn.Linear(3, 3), jt.ones(3, 3)
+    with pytest.raises(RuntimeError, match=r"Unexpected key\(s\): \['b'\]. Missing key\(s\): \['bias'\]"):
+        functional_call(model, {"weight": w, "b": w}, X, strict=True)
+    with pytest.raises(ValueError, match="more than one"):
+        functional_call(model, [{"weight": w}, {"weight": w}], X)
+    with pytest.raises(TypeError, match="torch.nn.Module"):
+        functional_call(len, {}, X)
+    functional_call(tied(), {"2.weight": w}, X, strict=True)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jt.jit], ids=["eager", "jit"])
+def test_buffer_updates_reach_the_given_tensors_and_never_the_module(transform):
+    model = nn.BatchNorm1d(3)
+    reference, before = copy.deepcopy(model), copy.deepcopy(model.state_dict())
+    buffers = ours(model.named_buffers())
+    step = transform(lambda buffers, x: functional_call(model, buffers, x))
+    for _ in range(2):
+        assert_close(step(buffers, X), reference(torch.tensor(X)), 1e-4)
+        step({}, X)
+    assert_close(buffers, dict(reference.named_buffers()))
+    assert_close(model.state_dict(), before)
+
+
+def test_a_write_that_could_not_arrive_is_refused():
+    model = nn.BatchNorm1d(3)
+    with pytest.raises(RuntimeError, match="writes to 'running_mean'"):
+        functional_call(model, model.state_dict(), X)
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x, fails=False):
+        self.total = self.total + x.sum(0)
+        self.last = x
+        return torch.mkldnn_max_pool2d(x, 2) if fails else self.total
+
+
+def test_a_reassigned_buffer_comes_back_in_the_dict():
+    buffers = {"total": jt.ones(3)}
+    jt.jit(lambda buffers: functional_call(Counter(), buffers, X))(buffers)
+    assert_close(buffers["total"], 1 + X.sum(0))
+
+
+def test_an_unsupported_function_is_named_and_the_module_is_restored():
+    model = Counter()
+    total, attributes = model.total, dict(vars(model))
+    with pytest.raises(NotImplementedError, match="torch.mkldnn_max_pool2d"):
+        functional_call(model, {"total": jt.ones(3)}, X, {"fails": True})
+    assert model.total is total and vars(model).keys() == attributes.keys()
+    assert all(vars(model)[name] is value for name, value in attributes.items())
+    assert type(torch.ones(1)) is torch.Tensor and torch.is_grad_enabled()
+
+
+def test_a_compiled_call_follows_later_changes_to_the_module():
+    model, traces = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval(), []
+    inner = jt.jit(lambda x: functional_call(model, {}, x), check_indices=False)
+    run = jt.jit(lambda x: traces.append(1) or inner(x))
+
+    def agrees(count):
+        assert_close(run(X), copy.deepcopy(model)(torch.tensor(X)), 1e-3)
+        assert len(traces) == count
+
+    inner(X)
+    agrees(1)
+    model[0].weight.data.mul_(2)
+    agrees(1)
+    model[0].bias.data = torch.ones(3)
+    agrees(1)
+    model.train()
+    agrees(2)
+    model.eval()
+    agrees(2)
+    model[0].weight = nn.Parameter(torch.eye(3))
+    agrees(3)
+
+
+def test_an_ensemble_runs_on_a_module_without_values():
+    models = [nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).eval() for _ in range(2)]
+    skeleton = copy.deepcopy(models[0]).to("meta")
+    got = jt.vmap(lambda state: functional_call(skeleton, state, X))(stack_module_state(models))
+    assert_close(got, torch.stack([model(torch.tensor(X)) for model in models]))
+    with pytest.raises(RuntimeError, match="meta device"):
+        functional_call(skeleton, {}, X)
+    with pytest.raises(RuntimeError, match="training/eval"):
+        stack_module_state([models[0].train(), models[1]])
+
+
+class Bent(torch.autograd.Function):
+    """Its backward is not the derivative of its forward."""
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.save_for_backward(x)
+        ctx.factor, ctx.kept = factor, []
+        ctx.kept.append(x.cos())
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return ctx.factor * gradient * torch.sin(x) + ctx.kept[0] * torch.ones(3), None
+
+
+class Once(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x * 2
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
+
+
+bent = Bent.apply
+
+
+def partly_constant(x):
+    with torch.no_grad():
+        scale = x.exp()
+        with torch.enable_grad():
+            shift = x.sin()
+    return x * scale + shift
+
+
+def checkpointed(reentrant):
+    checkpoint = require("torch.utils.checkpoint").checkpoint
+    return lambda x: checkpoint(lambda y: bent(y, 2.0) * y, x, use_reentrant=reentrant)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jt.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: bent(x, 3.0), Once.apply, partly_constant, checkpointed(True), checkpointed(False)],
+    ids=["function", "setup_context", "no_grad", "reentrant", "checkpoint"],
+)
+def test_autograd_features_inside_a_module_are_honoured(function, transform):
+    check_gradient(Scaled(function), transform)
+
+
+def test_derivatives_that_would_be_lost_are_refused():
+    loss = lambda module: lambda x: functional_call(module, {}, x).sum()
+    x, hooked = jt.tensor(X[0]), Scaled(torch.sin)
+    hooked.register_full_backward_hook(lambda *gradients: None)
+    with pytest.raises(RuntimeError, match="twice"):
+        jt.jacrev(jt.grad(loss(Scaled(Once.apply))))(x)
+    with pytest.raises(NotImplementedError, match="jvp"):
+        jt.jvp(loss(Scaled(Once.apply)), (x,), (x,))
+    with pytest.raises(NotImplementedError, match="backward hooks"):
+        jt.grad(loss(hooked))(x)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="jt.no_grad"):
+        jt.grad(loss(Scaled(torch.sin)))(x)
+
+
+def test_forward_mode_and_second_derivatives():
+    module = Scaled(torch.tanh)
+    got = jt.hessian(lambda x: functional_call(module, {}, x).sum())(jt.tensor(X[0]))
+    assert_close(got, torch.autograd.functional.hessian(lambda x: module(x).sum(), torch.tensor(X[0])))
+
+
+def test_dropout_draws_afresh_under_jit():
+    run = jt.jit(lambda x: functional_call(nn.Dropout(), {}, x))
+    assert run(jt.ones(64)).tolist() != run(jt.ones(64)).tolist()
+
+
+@dataclasses.dataclass
+class Report:
+    label: str
+    values: list
+
+
+def test_any_object_carries_results_out_of_a_transform():
+    module = Scaled(lambda x: Report("doubled", [2 * x]))
+    report = jt.jit(jt.vmap(lambda x: functional_call(module, {}, x)))(X)
+    assert report.label == "doubled"
+    assert_close(report.values, module(torch.tensor(X)).values)
+
+
+def test_a_tensor_kept_by_a_hook_converts():
+    model, kept = nn.Tanh(), []
+    model.register_forward_hook(lambda module, inputs, output: kept.append(output))
+    functional_call(model, {}, X)
+    assert_close(jt.as_tensor(kept[0]), np.tanh(X))
+    with pytest.raises(RuntimeError, match="jt.as_tensor"):
+        kept[0].sin()
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(2, 2, bidirectional=True)
+
+    def forward(self, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x, [2, 3, 2], True, enforce_sorted=False)
+        output, state = self.lstm(packed)
+        return nn.utils.rnn.pad_packed_sequence(output, True, -1.0, 4), state
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Packed,
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
+        lambda: nn.MaxPool1d(2, return_indices=True),
+    ],
+    ids=["packed", "weight_norm", "indices"],
+)
+def test_layers_that_call_private_functions(make):
+    module, x = make(), normal(3, 3, 2)
+    assert_close(jt.jit(lambda x: functional_call(module, {}, x))(x), module(torch.tensor(x)))
