@@ -119,15 +119,23 @@ def narrowed(wide: DType) -> DType:
     return wide if x64_enabled() else _NARROWED.get(wide.name, wide)
 
 
+def is_torch_dtype(candidate: object) -> builtins.bool:
+    """Return whether something is one of PyTorch's types, without importing PyTorch."""
+    return (type(candidate).__module__, type(candidate).__name__) == ("torch", "dtype")
+
+
+def as_numpy(requested: Any) -> np.dtype[Any]:
+    """Return the NumPy type for one of any library. PyTorch's have the same names."""
+    return np.dtype(str(requested).removeprefix("torch.") if is_torch_dtype(requested) else requested)
+
+
 def canonical(requested: Any) -> DType:
     """Return the type that a user's `dtype=` argument gives, warning once of lost precision."""
     global _warned
     if not isinstance(requested, dtype):
         if requested is None or isinstance(requested, str):
             raise TypeError(f"expected a dtype such as jtransforms.float32, got {requested!r}")
-        if type(requested).__module__ == "torch":  # its names are NumPy's
-            requested = str(requested).removeprefix("torch.")
-        requested = from_numpy(np.dtype(requested))
+        requested = from_numpy(as_numpy(requested))
     actual = narrowed(requested)
     if actual is not requested and actual.category >= FLOATING and not _warned:
         _warned = True

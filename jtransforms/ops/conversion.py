@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jtransforms.core import access, checks, devices, dtypes, history, values, views
+from jtransforms.core import access, checks, convert, devices, dtypes, history, values, views
 from jtransforms.core.devices import MemoryFormat
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import attach, attribute, operator
@@ -41,9 +41,9 @@ def to(
     flags = [target for target in targets if isinstance(target, bool)]
     copy = copy or any(flags[1:])
     for target in targets:
-        if isinstance(target, Tensor):
-            dtype, device = target.dtype, target.device
-        elif isinstance(target, (str, int, devices.device, jax.Device)):
+        if (other := convert.as_array_like(target)) is not NotImplemented:
+            dtype, device = other.dtype, other.device
+        elif isinstance(target, (str, int, jax.Device)) or type(target).__name__ == "device":
             device = device if isinstance(target, bool) else target
         elif target is not None:
             dtype = dtypes.canonical(target)

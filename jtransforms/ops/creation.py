@@ -40,6 +40,12 @@ __all__ = [
 FACTORY = ("factory",)
 
 
+def _native(data: Any) -> Any:
+    """Convert another library's tensor, which has strides of its own. Leave the rest."""
+    tensor = NotImplemented if isinstance(data, (np.ndarray, jax.Array)) else convert.as_array_like(data)
+    return data if tensor is NotImplemented else tensor
+
+
 def _strides_like(data: Any) -> Shape | None:
     """Return the strides of a copy that keeps the order of an array's dimensions."""
     if isinstance(data, Tensor):
@@ -52,13 +58,14 @@ def _strides_like(data: Any) -> Shape | None:
 @operator(method=False, tags=FACTORY)
 def tensor(data: Any, *, dtype: DType | None = None, **options: Unpack[FactoryOptions]) -> Tensor:
     """Copy numbers, arrays or nested sequences of them into a tensor without derivative history."""
+    data = _native(data)
     return wrap(placed(history.detach(convert.to_value(data, dtype)), options), _strides_like(data))
 
 
 @operator(method=False, tags=FACTORY)
 def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:
     """Convert to a tensor, keeping derivative history. NumPy data is copied, a `jax.Array` is not."""
-    if isinstance(data, Tensor):
+    if isinstance(data := _native(data), Tensor):
         return to(data, dtype=dtype, device=device)
     return wrap(placed(convert.to_value(data, dtype), {"device": device}), _strides_like(data))
 

@@ -34,14 +34,14 @@ _ELEMENTWISE_VIEW = ("view", "pointwise")
 
 
 def is_dtype(candidate: object) -> bool:
-    """Return whether an argument names a type, ours or NumPy's."""
-    return isinstance(candidate, (dtypes.dtype, np.dtype, type))
+    """Return whether an argument names a type, ours, NumPy's or PyTorch's."""
+    return isinstance(candidate, (dtypes.dtype, np.dtype, type)) or dtypes.is_torch_dtype(candidate)
 
 
 def view_dtype(input: Tensor, dtype: Any) -> Tensor:
     """View the same bytes as another type. Such a view has no derivative."""
     target = dtypes.canonical(dtype)
-    if target.itemsize != np.dtype(dtype).itemsize and np.dtype(dtype) != np.int64:
+    if target.itemsize != dtypes.as_numpy(dtype).itemsize and dtypes.as_numpy(dtype) != np.int64:
         raise RuntimeError(f"view: reading bytes as {dtype} needs jax_enable_x64")
     if target is input.dtype:
         return view_of(input)
