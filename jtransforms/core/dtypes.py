@@ -126,7 +126,9 @@ def is_torch_dtype(candidate: object) -> builtins.bool:
 
 def as_numpy(requested: Any) -> np.dtype[Any]:
     """Return the NumPy type for one of any library. PyTorch's have the same names."""
-    return np.dtype(str(requested).removeprefix("torch.") if is_torch_dtype(requested) else requested)
+    return np.dtype(
+        str(requested).removeprefix("torch.") if is_torch_dtype(requested) else requested
+    )
 
 
 def canonical(requested: Any) -> DType:

@@ -42,7 +42,9 @@ FACTORY = ("factory",)
 
 def _native(data: Any) -> Any:
     """Convert another library's tensor, which has strides of its own. Leave the rest."""
-    tensor = NotImplemented if isinstance(data, (np.ndarray, jax.Array)) else convert.as_array_like(data)
+    tensor = (
+        NotImplemented if isinstance(data, (np.ndarray, jax.Array)) else convert.as_array_like(data)
+    )
     return data if tensor is NotImplemented else tensor
 
 

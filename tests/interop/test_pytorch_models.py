@@ -115,3 +115,11 @@ def test_model_output_and_its_cache_leave_vmap_and_jit(transformers):
     assert_close(output.logits[:, 0], want.logits)
     assert_close(output[1].layers[0].keys[:, 0], want[1].layers[0].keys)
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(output))
+
+
+def test_hooks_that_a_model_installs_on_first_use_do_not_pile_up(transformers):
+    model, ids = gpt2(transformers), TOKENS[:1]
+    run = lambda ids: jt.func.functional_call(model, {}, ids, {"output_hidden_states": True})
+    for _ in range(2):
+        got = jt.jit(run)(ids).hidden_states
+    assert_close(got, model(torch.tensor(ids), output_hidden_states=True).hidden_states)

@@ -35,7 +35,9 @@ class Scaled(nn.Module):
 
 def check_gradient(module, transform=lambda f: f):
     loss = lambda params, x: functional_call(module, params, x).sum()
-    got = transform(jt.vmap(jt.grad(loss), (None, 0)))(ours(module.named_parameters()), jt.tensor(X))
+    got = transform(jt.vmap(jt.grad(loss), (None, 0)))(
+        ours(module.named_parameters()), jt.tensor(X)
+    )
     for i, x in enumerate(torch.tensor(X)):
         module.zero_grad()
         module(x).sum().backward()
@@ -43,7 +45,9 @@ def check_gradient(module, transform=lambda f: f):
 
 
 def test_importing_the_package_leaves_pytorch_alone():
-    code = "import sys, jtransforms; jtransforms.ones(1) + [1.0][0]; assert 'torch' not in sys.modules"
+    code = (
+        "import sys, jtransforms; jtransforms.ones(1) + [1.0][0]; assert 'torch' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
@@ -51,7 +55,9 @@ def test_tensors_and_dtypes_of_pytorch_are_accepted():
     theirs = torch.tensor(X, requires_grad=True).T
     assert jt.as_tensor(theirs).stride() == jt.tensor(theirs).stride() == (1, 3)
     assert_close(theirs + jt.tensor(X).T, 2 * X.T)
-    assert jt.tensor(theirs.bfloat16()).dtype is jt.zeros(1, dtype=torch.bfloat16).dtype is jt.bfloat16
+    assert (
+        jt.tensor(theirs.bfloat16()).dtype is jt.zeros(1, dtype=torch.bfloat16).dtype is jt.bfloat16
+    )
     assert jt.ones(1).view(torch.int32).item() == 0x3F800000
     assert jt.ones(1).to(theirs.half()).dtype is jt.float16
     assert jt.ones(1).to(torch.device("cpu"), torch.long).dtype == jt.int64
@@ -78,7 +84,9 @@ def test_tied_weights_share_one_tensor_unless_untied():
 
 def test_names_are_checked():
     model, w = nn.Linear(3, 3), jt.ones(3, 3)
-    with pytest.raises(RuntimeError, match=r"Unexpected key\(s\): \['b'\]. Missing key\(s\): \['bias'\]"):
+    with pytest.raises(
+        RuntimeError, match=r"Unexpected key\(s\): \['b'\]. Missing key\(s\): \['bias'\]"
+    ):
         functional_call(model, {"weight": w, "b": w}, X, strict=True)
     with pytest.raises(ValueError, match="more than one"):
         functional_call(model, [{"weight": w}, {"weight": w}], X)
@@ -110,10 +118,12 @@ class Counter(nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("total", torch.zeros(3))
+        self.history = []
 
     def forward(self, x, fails=False):
         self.total = self.total + x.sum(0)
         self.last = x
+        self.history.append(x)
         return torch.mkldnn_max_pool2d(x, 2) if fails else self.total
 
 
@@ -128,7 +138,7 @@ def test_an_unsupported_function_is_named_and_the_module_is_restored():
     total, attributes = model.total, dict(vars(model))
     with pytest.raises(NotImplementedError, match="torch.mkldnn_max_pool2d"):
         functional_call(model, {"total": jt.ones(3)}, X, {"fails": True})
-    assert model.total is total and vars(model).keys() == attributes.keys()
+    assert model.total is total and not model.history and vars(model).keys() == attributes.keys()
     assert all(vars(model)[name] is value for name, value in attributes.items())
     assert type(torch.ones(1)) is torch.Tensor and torch.is_grad_enabled()
 
@@ -241,7 +251,9 @@ def test_derivatives_that_would_be_lost_are_refused():
 def test_forward_mode_and_second_derivatives():
     module = Scaled(torch.tanh)
     got = jt.hessian(lambda x: functional_call(module, {}, x).sum())(jt.tensor(X[0]))
-    assert_close(got, torch.autograd.functional.hessian(lambda x: module(x).sum(), torch.tensor(X[0])))
+    assert_close(
+        got, torch.autograd.functional.hessian(lambda x: module(x).sum(), torch.tensor(X[0]))
+    )
 
 
 def test_dropout_draws_afresh_under_jit():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -31,9 +32,14 @@ _FIXED = frozenset({"device", "dtype", "layout", "is_cpu", "is_cuda", "is_meta",
 
 
 def _each(convert: Callable[[Any], Any], items: Any) -> Any:
+    """Convert a container's items. If none changes, it stays the same object."""
+    old = list(items.values() if isinstance(items, dict) else items)
+    new = list(map(convert, old))
+    if all(map(operator.is_, old, new)):
+        return items
     if isinstance(items, dict):
-        return {key: convert(item) for key, item in items.items()}
-    return getattr(items, "_make", type(items))(map(convert, items))
+        return dict(zip(items, new, strict=True))
+    return getattr(items, "_make", type(items))(new)
 
 
 def _is_container(thing: Any) -> bool:
@@ -115,7 +121,7 @@ def _get_attribute(name: str, tensor: Tensor) -> Any:
 
 
 def _name(func: Any) -> str:
-    known = resolve_name(func)  # type: ignore[no-untyped-call]
+    known = resolve_name(func)
     return str(known or f"torch.{getattr(func, '__name__', func)}").removesuffix(".__get__")
 
 

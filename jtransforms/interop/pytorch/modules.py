@@ -21,6 +21,7 @@ from jtransforms.interop.pytorch.running import lock, running
 from jtransforms.interop.pytorch.tensors import Proxy, borrowed, converted
 from jtransforms.transforms.staging import regions
 
+_PLAIN = (dict, list, set, collections.OrderedDict, collections.defaultdict)
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -44,16 +45,16 @@ class _Settings:
 
 @contextlib.contextmanager
 def _restoring(module: Module) -> Iterator[None]:
-    """Undo every assignment to an attribute of a module or a submodule."""
-    saved = [(vars(submodule), dict(vars(submodule))) for submodule in module.modules()]
+    """Undo every change to the attributes of a module or a submodule, and to the entries of those."""
+    holders: list[Any] = [vars(submodule) for submodule in module.modules()]
+    holders += [v for each in holders for v in each.values() if type(v) in _PLAIN]
+    saved = [(holder, holder.copy()) for holder in holders]
     try:
-        for attributes, _ in saved:
-            attributes.update({table: attributes[table].copy() for table in _TABLES})
         yield
     finally:
-        for attributes, original in saved:
-            attributes.clear()
-            attributes.update(original)
+        for holder, contents in saved:
+            holder.clear()
+            (holder.extend if type(holder) is list else holder.update)(contents)
 
 
 def _slot(module: Module, name: str) -> tuple[dict[str, Any], str]:
@@ -133,7 +134,7 @@ class _Loan:
 
     def take_back(self, array: Any) -> Any:
         """Undo `lend`. For any other proxy, return the tensor behind it."""
-        return self._originals.get(id(array), array.inner) if isinstance(array, Proxy) else array
+        return self._originals.get(id(array), array.ours) if isinstance(array, Proxy) else array
 
 
 def _ours(array: Any) -> Any:
@@ -149,7 +150,8 @@ def call(
     strict: bool,
 ) -> tuple[Any, dict[str, Any]]:
     """Return a module's result, and the new tensor of each given name that it assigned to."""
-    loan, inputs = _Loan(), [args, kwargs]
+    loan = _Loan()
+    inputs: list[Any] = [args, kwargs]
     is_nested = borrowed.copies is not None
     enabled = state.grad_enabled and (not is_nested or torch.is_grad_enabled())
     regions.observe(id(module), functools.partial(_Settings, module))
@@ -172,7 +174,7 @@ def call(
                 if (now := table.get(key)) is not loan.lend(tensor):
                     rebound[name] = _ours(now)
                 elif now is not None and not isinstance(tensor, (Tensor, Proxy)):
-                    _refuse_lost_write(name, tensor, now.inner)
+                    _refuse_lost_write(name, tensor, now.ours)
             result = containers.replaced(result, _ours, in_place=False)
         containers.make_pytrees(result)
     return result, rebound

@@ -14,14 +14,14 @@ from torch.autograd.function import _SingleLevelFunction, once_differentiable
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import state
 from jtransforms.interop.pytorch.dispatch import Interception, unwrapped, wrapped
-from jtransforms.interop.pytorch.tensors import borrowed
+from jtransforms.interop.pytorch.tensors import borrowed, unsupported
 from jtransforms.transforms import function_context
 from jtransforms.transforms.custom_function import Function
 
 #: Held while a module's attributes, or PyTorch's `Function`, are not as their owners left them.
 lock = threading.RLock()
 
-_ONCE = once_differentiable(print).__code__  # type: ignore[arg-type]
+_ONCE = once_differentiable(print).__code__
 
 
 @contextlib.contextmanager
@@ -41,8 +41,11 @@ def running(*, shares_copies: bool = False) -> Iterator[None]:
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     if borrowed.copies is None:  # another thread, which is running plain PyTorch
-        return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
-    if (function.__module__, function.__name__) == ("torch.utils.checkpoint", "CheckpointFunction"):
+        return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+    name = f"{function.__module__}.{function.__name__}"
+    if name == "torch.nn.modules._functions.BackwardHookFunction":
+        unsupported("backward hooks")
+    if name == "torch.utils.checkpoint.CheckpointFunction":
         # Its backward calls PyTorch's engine, to get the gradients of this very call.
         body, _, *inputs = args
         return body(*inputs)

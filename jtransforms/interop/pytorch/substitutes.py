@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from jtransforms.core import access, trees
 from jtransforms.core.convert import to_tensor
 from jtransforms.core.tensor import Tensor
 from jtransforms.interop.pytorch.tensors import torch_dtype, unsupported
@@ -24,8 +25,12 @@ def _require_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
     return tensor
 
 
+def _may_need_grad(tensor: Tensor) -> bool:
+    return any(access.is_differentiated(access.read(x)) for x in trees.dense_tensors(tensor))
+
+
 def _grad_fn(tensor: Tensor) -> None:
-    if tensor.requires_grad:
+    if _may_need_grad(tensor):
         unsupported("Tensor.grad_fn (backward hooks need it)")
 
 
@@ -50,7 +55,11 @@ def _places(batch_sizes: Tensor) -> np.ndarray[Any, Any]:
 def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     padded, counts = input.transpose(0, 1) if batch_first else input, lengths.tolist()
     is_sorted = lengths.ndim == 1 and counts == sorted(counts, reverse=True)
-    if not is_sorted or len(counts) != padded.shape[1] or not 0 < counts[-1] <= counts[0] <= len(padded):
+    if (
+        not is_sorted
+        or len(counts) != padded.shape[1]
+        or not 0 < counts[-1] <= counts[0] <= len(padded)
+    ):
         raise RuntimeError(
             f"pack_padded_sequence: expected {padded.shape[1]} lengths from {len(padded)} down to 1, "
             f"in decreasing order (or pass enforce_sorted=False), got {counts}"
@@ -93,6 +102,7 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     _members.__repr__: lambda tensor, tensor_contents=None: repr(tensor),
     _members.__reversed__: lambda tensor: tensor.flip(0) if tensor.ndim else tensor,
     _members.grad_fn.__get__: _grad_fn,
+    _members.requires_grad.__get__: _may_need_grad,
     _members.requires_grad.__set__: _require_grad,
     _members.requires_grad_: _require_grad,
     _members.type: _type,

@@ -38,18 +38,18 @@ def unsupported(name: str) -> NoReturn:
 class Proxy(torch.Tensor):
     """A `torch.Tensor` without data, which stands for one of ours while a module runs."""
 
-    inner: Tensor
+    ours: Tensor
     #: Runs a PyTorch function that is called on a proxy.
     handler: ClassVar[Callable[..., Any]]
 
     @staticmethod
-    def __new__(cls: Any, inner: Tensor) -> Any:
+    def __new__(cls: Any, ours: Tensor) -> Any:
         # Only PyTorch's argument parser reads this shape. A masked selection has none.
-        shape = inner._layout.shape if type(inner) is Tensor else (1, 1)
+        shape = ours._layout.shape if type(ours) is Tensor else (1, 1)
         proxy = torch.Tensor._make_wrapper_subclass(
-            cls, shape, dtype=torch_dtype(inner.dtype), device="cpu"
+            cls, shape, dtype=torch_dtype(ours.dtype), device=torch.device("cpu")
         )
-        vars(proxy)["inner"] = inner
+        vars(proxy)["ours"] = ours
         return proxy
 
     @classmethod
@@ -63,7 +63,7 @@ class Proxy(torch.Tensor):
     def jax(self) -> Any:
         """Tell `transformers`, by giving a JAX tracer, when it must not branch on contents."""
         if not is_tracing() and not any(isinstance(x, VmapLevel) for x in state.levels):
-            return self.inner.jax()
+            return self.ours.jax()
         tracers: list[Any] = []
         jax.eval_shape(lambda x: tracers.append(x), 0)
         return tracers[0]
@@ -93,7 +93,7 @@ def _copy(host: np.ndarray[Any, Any]) -> Tensor:
     return wrap(convert.from_host(host), strides)
 
 
-_mirrors: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_mirrors: Any = WeakIdKeyDictionary()
 
 
 def _same_bits(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:
@@ -142,5 +142,5 @@ borrowed = Borrowed()
 def converted(tensor: torch.Tensor) -> Tensor:
     """Return the tensor behind a proxy, or a copy of any other of PyTorch's tensors."""
     if isinstance(tensor, Proxy):
-        return tensor.inner
+        return tensor.ours
     return _copy(_on_host(tensor)) if borrowed.copies is None else borrowed.get(tensor)

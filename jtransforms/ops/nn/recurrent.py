@@ -105,9 +105,7 @@ def _layers(
     batch_first: bool,
 ) -> Any:
     if not isinstance(has_biases, (bool, int)):
-        raise NotImplementedError(
-            f"{name}: packed sequences work only inside functional_call"
-        )
+        raise NotImplementedError(f"{name}: packed sequences work only inside functional_call")
     start, directions = _state(name, hx), 1 + bool(bidirectional)
     sweeps = num_layers * directions
     if input.ndim != 3 or not input.shape[bool(batch_first)]:

@@ -17,7 +17,12 @@ def test_cells(name, gates):
     def cell(xp, x, h, *weights):
         return getattr(xp, f"{name}_cell")(x, (h, -h) if name == "lstm" else h, *weights)
 
-    weights = normal(2 * gates, 3), normal(2 * gates, 2), normal(2 * gates), normal(2 * gates, seed=1)
+    weights = (
+        normal(2 * gates, 3),
+        normal(2 * gates, 2),
+        normal(2 * gates),
+        normal(2 * gates, seed=1),
+    )
     check_op(cell, normal(4, 3), normal(4, 2), *weights, vmap=name == "gru")
 
 
