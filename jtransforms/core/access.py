@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
+
 from jtransforms.core import chain as chains
-from jtransforms.core import conditions, dtypes, history, values, views
+from jtransforms.core import conditions, constants, dtypes, history, values, views
 from jtransforms.core.batching import raise_escaped
 from jtransforms.core.chain import Chain
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.layout import Layout, overlaps_itself
-from jtransforms.core.primitive import Wrapper, is_concrete, shed
+from jtransforms.core.primitive import Wrapper, innermost, is_concrete, shed
 from jtransforms.core.shapes import check_size
 from jtransforms.core.state import EAGER, state, trace_state
 from jtransforms.core.storage import Gate, Storage
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import NUMBER_TYPES, Value
-from jtransforms.core.view_kernels import keep_if_faulted_p
+from jtransforms.core.view_kernels import keep_if_faulted_p, materialize_p
 
 
 def settle(tensor: Tensor) -> None:
@@ -136,6 +138,20 @@ def unless_faulted(old: Value, new: Value) -> Value:
     return keep_if_faulted_p(state.region.fault, old, new)
 
 
+_PARTIAL = (views.window, views.diagonal, views.unfold, views.strided)
+
+
+def read_in_full(value: Value) -> Value:
+    """Keep a traced value from being computed while the buffer that it may come from is written."""
+    if (
+        constants.is_constant(innermost(value))
+        or jax.default_backend() != "cpu"
+        or state.recorder is not None
+    ):
+        return value
+    return materialize_p(value)
+
+
 def _chain_for_write(name: str, tensor: Tensor, storage: Storage, is_fill: bool) -> Chain:
     layout, chain = tensor._layout, tensor._chain
     if not any(step.overlapping for step in chain):
@@ -181,6 +197,8 @@ def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) 
         return
     storage.owned = False
     base = _through(gate, old)
+    if any(step.view in _PARTIAL for step in chain):
+        value = read_in_full(value)
     value = values.conform(value, shape, layout.dtype)
     if state.condition is not None and is_conditional(storage):
         value = conditions.select(state.condition.taken, value, chains.replay(base, chain))

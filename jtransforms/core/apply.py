@@ -117,5 +117,6 @@ class Update:
             index = values.cast(operands[self.droppable], dtypes.index_dtype())
             far = values.full(index.shape, int(np.iinfo(np.int32).max), index.dtype)
             operands[self.droppable] = access.unless_faulted(far, index)
+        operands[: self.droppable] = map(access.read_in_full, operands[: self.droppable])
         result = evaluate(self.op, (access.read(target), *operands), self.static)[0]
         access.write(target, result, name, is_guarded=is_guarded)

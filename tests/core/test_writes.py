@@ -129,3 +129,18 @@ def test_each_thread_has_its_own_levels():
     for thread in threads:
         thread.join()
     assert results == {"a": [3, 12], "b": [24, 96]}
+
+
+@pytest.mark.parametrize("compiler", [jt.jit, jax.jit])
+@pytest.mark.parametrize("shape", [(8, 4), (4, 2, 4)])
+def test_a_compiled_shift_reads_before_it_writes_also_across_reshapes(compiler, shape):
+    def shift(x):
+        y = x.cumsum(0).reshape(shape)
+        y[1:] = y[:-1]
+        return y.reshape(8, 1, 4) * 1
+
+    array = np.arange(32, dtype=np.float32).reshape(8, 4)
+    x, want = jt.tensor(array), shift(array.copy())
+    assert_close(compiler(shift)(x), want)
+    assert_close(compiler(lambda v: jt.jvp(shift, (v,), (v * 2,)))(x), (want, 2 * want))
+    assert_close(compiler(lambda v: jax.jvp(shift, (v,), (v * 2,)))(x), (want, 2 * want))
