@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jtransforms.core import chain as chains
-from jtransforms.core import conditions, constants, dtypes, history, values, views
+from jtransforms.core import conditions, constants, devices, dtypes, history, values, views
 from jtransforms.core.batching import raise_escaped
 from jtransforms.core.chain import Chain
 from jtransforms.core.grad_mode import grad_mode
@@ -122,6 +122,12 @@ def read(tensor: Tensor) -> Value:
     return value
 
 
+def home_like(tensor: Tensor) -> Any:
+    """Return `devices.home_of` a tensor's value. Only a view on a mesh has to be read for it."""
+    home = devices.home_of(contents(locate(tensor)))
+    return devices.home_of(read(tensor)) if tensor._chain and hasattr(home, "mesh") else home
+
+
 def value_of(operand: Any) -> Value:
     """Return `read` of a tensor, and anything else as it is."""
     return read(operand) if isinstance(operand, Tensor) else operand
@@ -199,6 +205,8 @@ def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) 
     base = _through(gate, old)
     if any(step.view in _PARTIAL for step in chain):
         value = read_in_full(value)
+    if is_fill and not chain:
+        value = devices.full_at(devices.home_of(old), shape, value, layout.dtype)
     value = values.conform(value, shape, layout.dtype)
     if state.condition is not None and is_conditional(storage):
         value = conditions.select(state.condition.taken, value, chains.replay(base, chain))

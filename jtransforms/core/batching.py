@@ -67,6 +67,8 @@ class VmapLevel(Level):
     """A running `vmap` over `size` examples."""
 
     kind = "vmap"
+    #: The sharding of a vector with an entry for each example, if the batch is split over devices.
+    home: Any = None
 
     def __init__(self, size: int, randomness: str = "error", first: Value = None) -> None:
         super().__init__()

@@ -16,6 +16,7 @@ import numpy as np
 
 from jtransforms.core import constants
 from jtransforms.core.batching import BatchedTensor
+from jtransforms.core.meshes import on_any_mesh
 from jtransforms.core.primitive import Primitive, innermost, wrappers
 from jtransforms.core.state import state, trace_state
 from jtransforms.core.types import Value
@@ -59,20 +60,38 @@ def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], me
     if state.condition is not None:  # examples that skip the running branch cannot fail in it
         judge = Primitive("check", lambda x, taken: (x, is_bad(x) & taken), differentiable=False)
         array, bad = map(innermost, judge(value, state.condition.taken))
-    if constants.is_constant(array):
+    if constants.is_constant(array) and not _is_split(array):
         host = np.asarray(constants.evaluate(array))
         bad = is_bad(host) if bad is None else np.asarray(constants.evaluate(bad))
         if bad.any():
             raise error(message.replace("{}", str(host[bad][0])))
+    elif constants.is_constant(array):  # the host sees only the verdict
+        with jax.core.eval_context():
+            array = constants.evaluate(array)
+            bad = is_bad(array) if bad is None else constants.evaluate(bad)
+            if bad.any():
+                raise error(message.replace("{}", str(np.asarray(_first_bad(array, bad)))))
     elif state.recorder is not None and state.recorder.is_current():
         state.recorder.mark_check(array, is_bad, error, message)
     elif array.size and state.region is not None and state.region.checks:
-        flat = jax.lax.stop_gradient(array).ravel()
-        bad = is_bad(flat) if bad is None else bad.ravel()
+        array = jax.lax.stop_gradient(array)
+        bad = is_bad(array) if bad is None else bad
         code = jnp.where(bad.any(), _code(error, message), 0)
-        record_fault(
-            jnp.stack([code, flat[bad.argmax()].real.astype(code.dtype)]).astype(jnp.int32)
-        )
+        detail = _first_bad(array, bad).real.astype(code.dtype)
+        record_fault(jnp.stack([code, detail]).astype(jnp.int32))
+
+
+def _is_split(array: Value) -> bool:
+    """Return whether no one device holds all of a constant."""
+    return not getattr(constants.evaluate(array), "is_fully_replicated", True)
+
+
+@on_any_mesh
+def _first_bad(array: jax.Array, bad: jax.Array) -> jax.Array:
+    """Find it by reductions, since an index into a sharded array would gather it."""
+    places = jnp.arange(array.size).reshape(array.shape)
+    is_first = places == jnp.where(bad, places, array.size).min()
+    return jnp.sum(array, where=is_first, dtype=array.dtype)
 
 
 def check_index(

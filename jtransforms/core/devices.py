@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from jtransforms.core import meshes, values
+from jtransforms.core.autodiff import TensorWrapper
+from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.layout import Layout, dense_strides, preserved_strides
-from jtransforms.core.primitive import innermost, is_concrete
+from jtransforms.core.primitive import innermost, is_concrete, shed, wrappers
 from jtransforms.core.state import is_tracing
 from jtransforms.core.types import Shape, Value
 
@@ -20,12 +26,15 @@ NO_AUTOGRAD = (
 
 
 class device:
-    """Where a tensor lives: `device("cpu")`, `device("cuda", 1)` or `device("cuda:1")`."""
+    """Where a tensor lives: `device("cpu")`, `device("cuda", 1)` or `device("cuda:1")`.
+
+    The index counts the devices of this process.
+    """
 
     def __init__(self, type: Any, index: int | None = None) -> None:
         if isinstance(type, jax.Device):
             is_cpu = type.platform == "cpu"
-            position = jax.devices(type.platform).index(type)
+            position = jax.local_devices(backend=type.platform).index(type)
             type, index = type.platform, None if is_cpu and not position else position
         name, _, number = ("cuda:" * isinstance(type, int) + str(type)).partition(":")
         if name not in ("cpu", "cuda", "gpu", "tpu"):
@@ -51,15 +60,15 @@ class device:
     def jax(self) -> Any:
         """Return the `jax.Device`."""
         try:
-            return jax.devices(self.type)[self.index or 0]
+            return jax.local_devices(backend=self.type)[self.index or 0]
         except (RuntimeError, IndexError):
-            raise RuntimeError(f"JAX has no device {self}; it has {jax.devices()}") from None
+            raise RuntimeError(f"JAX has no device {self}; it has {jax.local_devices()}") from None
 
 
 def device_of(value: Value) -> device:
     """Return where a value lives. A traced or sharded one answers with its first device."""
     array = innermost(value)
-    devices = array.devices() if is_concrete(array) else jax.devices()
+    devices = array.sharding.addressable_devices if is_concrete(array) else jax.local_devices()
     return device(min(devices, key=lambda each: each.id))
 
 
@@ -71,6 +80,59 @@ def moved_to(value: Value, target: Any) -> Value:
     if is_tracing() or device_of(value) == device(destination):
         return value
     return jax.tree.map(lambda array: jax.device_put(array, destination), value)
+
+
+def home_of(value: Value) -> Sharding | None:
+    """Return the sharding that a value was given, for one example, or `None` if it is free to move.
+
+    That of a traced value is known only along Explicit mesh axes.
+    """
+    if is_concrete(value):
+        return value.sharding if getattr(value, "committed", False) else None
+    array = innermost(value)
+    home = home_of(array) if is_concrete(array) else meshes.explicit_sharding(array)
+    if home is None or array.ndim == value.ndim:
+        return home
+    if not isinstance(home, NamedSharding):
+        return home if len(home.device_set) == 1 else None
+    split = meshes.entries(home, array.ndim)
+    for bdim in reversed(_batch_dims(value)):
+        del split[bdim]
+    return home.update(spec=PartitionSpec(*split))
+
+
+def _batch_dims(value: Value) -> list[int]:
+    return [wrapper.bdim for wrapper in wrappers(value) if isinstance(wrapper, BatchedTensor)]
+
+
+def at_home(value: Value, home: Sharding | None) -> Value:
+    """Return a value sharded as `home_of` said of another. A batch stays where it is."""
+    if home is None or _batch_dims(value):
+        return value
+    if isinstance(value := shed(value), TensorWrapper):
+        return TensorWrapper(at_home(value.value, home), value.level, value.history)
+    if is_concrete(value) and not is_tracing():
+        return value if value.sharding == home else jax.device_put(value, home)
+    return meshes.typed_as(value, meshes.explicit_part(home))
+
+
+def full_at(home: Sharding | None, shape: Shape, number: Any, dtype: Any) -> Value:
+    """Make a value that holds one number everywhere. Each device makes only its own part."""
+    if not isinstance(home, NamedSharding) or is_tracing():
+        return at_home(values.full(shape, number, dtype), home)
+    return _filler(home, shape, np.dtype(dtype))(number)
+
+
+@functools.lru_cache(maxsize=1024)
+def _filler(home: Sharding, shape: Shape, dtype: np.dtype[Any]) -> Callable[[Any], jax.Array]:
+    return jax.jit(values.full_p.specialized({"shape": shape, "dtype": dtype}), out_shardings=home)
+
+
+def batch_home(home: Sharding | None, source: int, destination: int) -> Sharding | None:
+    """Return the sharding that splits only `destination`, as `home` splits `source`."""
+    if not isinstance(home, NamedSharding) or source >= len(home.spec) or home.spec[source] is None:
+        return None
+    return home.update(spec=PartitionSpec(*[None] * destination, home.spec[source]))
 
 
 class _Named(enum.Enum):

@@ -12,6 +12,7 @@ from jax.core import Tracer
 
 from jtransforms.core import constants
 from jtransforms.core.dtypes import is_inexact, x64_enabled
+from jtransforms.core.meshes import has_many_devices, on_any_mesh
 from jtransforms.core.state import Level, state
 from jtransforms.core.types import Shape, Value
 
@@ -175,7 +176,10 @@ class Primitive:
         kernel = self._compiled.get(key)
         if kernel is None:
             kernel = self._compiled[key] = jax.jit(
-                self.specialized(static), inline=True, donate_argnums=(0,) if donate else ()
+                on_any_mesh(self.specialized(static)),
+                inline=True,
+                keep_unused=has_many_devices(),
+                donate_argnums=(0,) if donate else (),
             )
         return kernel
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.chain import Chain
+from jtransforms.core.devices import at_home, home_of
 from jtransforms.core.layout import Layout
 from jtransforms.core.primitive import wrappers
 from jtransforms.core.state import EAGER, state, trace_state
@@ -103,8 +104,9 @@ class Storage:
             )
 
     def replace(self, value: Value, owned: bool = False) -> None:
-        """Take a new value, which has passed the checks above."""
-        self.value = value
+        """Take a new value, which has passed the checks above. It stays on the old one's devices."""
+        old = self.value
+        self.value = value if old is None else at_home(value, home_of(old))
         self.owned = owned
         self.version += 1
 

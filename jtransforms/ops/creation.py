@@ -9,7 +9,15 @@ import numpy as np
 
 from jtransforms.core import access, convert, dtypes, history, shapes, values
 from jtransforms.core.apply import result_type
-from jtransforms.core.devices import FactoryOptions, MemoryFormat, placed, strides_for
+from jtransforms.core.devices import (
+    FactoryOptions,
+    MemoryFormat,
+    at_home,
+    full_at,
+    home_of,
+    placed,
+    strides_for,
+)
 from jtransforms.core.dtypes import DType
 from jtransforms.core.layout import dense_strides, extent, memory_order, preserved_strides
 from jtransforms.core.operator import Operand, operator
@@ -110,10 +118,11 @@ def _filled(
     dtype: DType,
     options: FactoryOptions,
     strides: Shape | None = None,
+    home: Any = None,
 ) -> Tensor:
     shapes.check_size(name, shape, dtype)
     if not isinstance(fill, Tensor):
-        value = placed(values.full(shape, dtypes.fit_number(fill, dtype), dtype), options)
+        value = placed(full_at(home, shape, dtypes.fit_number(fill, dtype), dtype), options)
         return wrap(value, strides, owned=is_concrete(value))
     if fill.ndim:
         raise TypeError(
@@ -121,7 +130,7 @@ def _filled(
             "To repeat a tensor, use .expand(size).clone()."
         )
     value = values.conform(history.copy_of(access.read(fill)), shape, dtype)
-    return wrap(placed(value, options), strides)
+    return wrap(placed(at_home(value, home), options), strides)
 
 
 @operator(method=False, tags=FACTORY)
@@ -173,10 +182,9 @@ def full_like(
 ) -> Tensor:
     """Make a tensor like `input` that holds `fill_value` everywhere."""
     strides = strides_for(input._layout, memory_format)
-    if options.get("device") is None and (device := _device_like(input)) is not None:
-        options["device"] = device
+    home = access.home_like(input) if options.get("device") is None else None
     return _filled(
-        "full_like", input._layout.shape, fill_value, dtype or input.dtype, options, strides
+        "full_like", input._layout.shape, fill_value, dtype or input.dtype, options, strides, home
     )
 
 
@@ -259,8 +267,9 @@ def _inherited(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _device_like(input: Tensor) -> Any:
-    """Return the tensor's device, or `None` where JAX has no other."""
-    return None if jax.default_backend() == "cpu" and jax.device_count() == 1 else input.device
+    """Return the tensor's device, or `None` if it is free to move or has several."""
+    home = home_of(access.contents(access.locate(input)))
+    return None if home is None or home.num_devices > 1 else input.device
 
 
 @operator()

@@ -6,8 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jtransforms.core import history, trees, values
+from jtransforms.core import access, history, trees, values
 from jtransforms.core.autodiff import GradLevel
+from jtransforms.core.devices import at_home, full_at
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import state
@@ -32,6 +33,7 @@ class Recording:
     ) -> None:
         tensors, self.structure = differentiate.differentiable_leaves(name, primals)
         self.specs = [Spec(tensor._layout.shape, tensor.dtype.dtype) for tensor in tensors]
+        self._homes = list(map(access.home_like, tensors))
         self._inputs = [Node() for _ in tensors]
         edges = [(node, 0) for node in self._inputs]
         self.outcome = differentiate.run(
@@ -41,9 +43,12 @@ class Recording:
     def pull(self, cotangents: Sequence[Value]) -> list[Tensor]:
         """Return the gradient of each input, given a cotangent or `None` for each output."""
         seeds = zip(self.outcome.histories, cotangents, strict=True)
+        gradients = backpropagate(seeds, self._inputs)
         return [
-            wrap(values.zeros_like(spec) if gradient is None else history.copy_of(gradient))
-            for gradient, spec in zip(backpropagate(seeds, self._inputs), self.specs, strict=True)
+            wrap(full_at(home, spec.shape, False, spec.dtype))
+            if gradient is None
+            else wrap(at_home(history.copy_of(gradient), home))
+            for gradient, spec, home in zip(gradients, self.specs, self._homes, strict=True)
         ]
 
 

@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jtransforms.core import access, convert, trees, values, viewing, views
+from jtransforms.core import access, convert, devices, trees, values, viewing, views
 from jtransforms.core import chain as chains
 from jtransforms.core.batching import BatchedTensor, VmapLevel
 from jtransforms.core.errors import api_boundary
+from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.primitive import wrappers
 from jtransforms.core.rebatch import remove_batch
 from jtransforms.core.tensor import Tensor, handle, wrap
@@ -67,6 +68,8 @@ def vmap(
                     else viewing.view_of(x, views.batch(depth=level.depth, dim=dim))
                     for x, dim in zip(given, dims, strict=True)
                 ]
+                if first is None and has_many_devices():
+                    level.home = _batch_home(given, dims)
                 result = func(*trees.unflatten(structure, examples), **kwargs)
                 return _stack_outputs(name, level, result, out_dims)
 
@@ -132,6 +135,16 @@ def _batch_size(name: str, leaves: Sequence[Any], dims: Sequence[int | None]) ->
     return sizes.pop()
 
 
+def _batch_home(leaves: Sequence[Any], dims: Sequence[int | None]) -> Any:
+    """Return how the first mapped argument that is split along the batch splits it."""
+    homes = (
+        devices.batch_home(access.home_like(leaf), dim, 0)
+        for leaf, dim in zip(leaves, dims, strict=True)
+        if dim is not None and type(leaf) is Tensor
+    )
+    return next(filter(None, homes), None)
+
+
 def _is_batched(value: Value, level: VmapLevel) -> bool:
     return any(isinstance(w, BatchedTensor) and w.level is level for w in wrappers(value))
 
@@ -174,7 +187,13 @@ def _stack(name: str, level: VmapLevel, output: Any, dim: int | None) -> Any:
         )
     dim %= tensor.ndim + 1
     alias = _as_view_of_input(level, tensor, dim)
-    return wrap(remove_batch(access.read(tensor), level, dim)) if alias is None else alias
+    if alias is not None:
+        return alias
+    value = access.read(tensor)
+    stacked = remove_batch(value, level, dim)
+    if level.home is not None and not _is_batched(value, level):  # no operand has split the repeats
+        stacked = devices.at_home(stacked, devices.batch_home(level.home, 0, dim))
+    return wrap(stacked)
 
 
 def _as_view_of_input(level: VmapLevel, tensor: Tensor, dim: int) -> Tensor | None:

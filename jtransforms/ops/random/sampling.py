@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any, Unpack
 
-from jtransforms.core import dtypes, shapes
-from jtransforms.core.apply import copied, result_type
-from jtransforms.core.devices import FactoryOptions, MemoryFormat, strides_for
+from jtransforms.core import access, dtypes, shapes
+from jtransforms.core.apply import result_type
+from jtransforms.core.devices import FactoryOptions, MemoryFormat, at_home, strides_for
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import Operand, operator
-from jtransforms.core.tensor import Tensor
+from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims, Shape
 from jtransforms.ops.random import samplers
 from jtransforms.ops.random.generator import Generator
@@ -38,8 +38,11 @@ def _shape(name: str, sizes: tuple[Dims, ...], size: Dims | None) -> Shape:
     return shapes.as_ints(sizes if size is None else size)
 
 
-def _like_input(drawn: Tensor, input: Tensor, memory_format: MemoryFormat | None) -> Tensor:
-    return copied(drawn, strides_for(input._layout, memory_format))
+def _like_input(
+    drawn: Tensor, input: Tensor, memory_format: MemoryFormat | None, device: Any
+) -> Tensor:
+    home = access.home_like(input) if device is None else None
+    return wrap(at_home(access.read(drawn), home), strides_for(input._layout, memory_format))
 
 
 @_factory
@@ -128,7 +131,10 @@ def rand_like(
 ) -> Tensor:
     """Draw a tensor like `input`. See `rand`."""
     return _like_input(
-        rand(input.shape, dtype=dtype or input.dtype, **options), input, memory_format
+        rand(input.shape, dtype=dtype or input.dtype, **options),
+        input,
+        memory_format,
+        options.get("device"),
     )
 
 
@@ -142,7 +148,10 @@ def randn_like(
 ) -> Tensor:
     """Draw a tensor like `input`. See `randn`."""
     return _like_input(
-        randn(input.shape, dtype=dtype or input.dtype, **options), input, memory_format
+        randn(input.shape, dtype=dtype or input.dtype, **options),
+        input,
+        memory_format,
+        options.get("device"),
     )
 
 
@@ -156,7 +165,7 @@ def randint_like(
 ) -> Tensor:
     """Draw a tensor like `input`. See `randint`."""
     drawn = randint(*bounds, size=input.shape, dtype=dtype or input.dtype, **options)
-    return _like_input(drawn, input, memory_format)
+    return _like_input(drawn, input, memory_format, options.get("device"))
 
 
 @operator(tags=("pointwise", "random"))

@@ -21,6 +21,7 @@ from jax.extend.core import ClosedJaxpr, set_current_trace, take_current_trace
 from jtransforms.core import access, dtypes
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.guards import Guard
+from jtransforms.core.meshes import explicit_sharding, has_many_devices
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import EAGER, state, trace_state
 from jtransforms.core.storage import DONATION_BYTES, Storage, entropy_lock
@@ -63,6 +64,8 @@ class Inputs:
             dtypes.x64_enabled(),
             dtypes.get_default_dtype(),
             jax.default_matmul_precision.value,
+            jax.sharding.get_abstract_mesh(),
+            tuple(map(explicit_sharding, self.packer.leaves)) if has_many_devices() else (),
         )
 
 
@@ -275,7 +278,9 @@ class Program:
             pure = functools.partial(Program.pure, self)
             pure.__name__ = self.name  # type: ignore[attr-defined]
             donated = tuple(self._donated.values()) if donate else ()
-            self._compiled[donate] = jax.jit(pure, donate_argnums=donated)
+            self._compiled[donate] = jax.jit(
+                pure, donate_argnums=donated, keep_unused=has_many_devices()
+            )
         return self._compiled[donate]
 
     def bind(self, inputs: Inputs) -> Bound | None:
