@@ -64,9 +64,8 @@ class Shortcuts:
         if len(arrays) > 1:  # operands are told apart by identity, so repeats make another case
             identities = list(map(id, arrays))
             key += map(identities.index, identities)
-        try:
-            shortcut = self._known[tuple(key)]
-        except KeyError:
+        shortcut = self._known.get(tuple(key), NotImplemented)
+        if shortcut is NotImplemented:
             return self._watch(tuple(key), args, kwargs)
         if shortcut is None:
             return NotImplemented
@@ -99,6 +98,8 @@ def _learn(log: list[Any], arrays: list[int], uses: int, result: Any) -> _Shortc
     if result._storage.value is not output or result._layout is not result._storage.layout:
         return None
     if uses != len(operands) - len(numbers):
+        return None
+    if not set(arrays) <= set(map(id, operands)):  # such a tensor says where the result goes
         return None
     if not all(x is None or isinstance(x, NUMBER_TYPES) for x in numbers):
         return None

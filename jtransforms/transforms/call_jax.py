@@ -19,7 +19,6 @@ from jtransforms.core.batching import VmapLevel
 from jtransforms.core.derivatives import Mask
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
-from jtransforms.core.meshes import explicit_sharding, typed_as
 from jtransforms.core.primitive import Wrapper, has_derivative, shed, top_level
 from jtransforms.core.pytree import LiveLeaf
 from jtransforms.core.tape import Node
@@ -87,11 +86,10 @@ def _pushed(level: JvpLevel, function: Flat, operands: Sequence[Value]) -> list[
 
     def with_tangents(arrays: Sequence[Value]) -> list[Value]:
         primals = arrays[:count]
-        shardings = map(explicit_sharding, _chosen(primals, mask))
         outputs, pushed = jax.jvp(
             lambda varied: function(_merged(primals, mask, varied)),
             (_chosen(primals, mask),),
-            (list(map(typed_as, arrays[count:], shardings)),),
+            (list(arrays[count:]),),
         )
         inexact[:] = map(has_derivative, outputs)
         return [*outputs, *_chosen(pushed, inexact)]
@@ -111,8 +109,6 @@ class _Pullback:
     structure: Any
     #: The leaves of the backward function, with `None` for each array.
     constants: list[Any]
-    #: The sharding in the type of each output that has a derivative. Its cotangent needs the same.
-    shardings: Sequence[Any] = ()
 
     def __call__(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> list[Value]:
         given = [
@@ -124,7 +120,7 @@ class _Pullback:
         def pull(arrays: Sequence[Value]) -> list[Value]:
             leaves = _merged(self.constants, [leaf is None for leaf in self.constants], arrays)
             # PyTorch's complex gradients are the conjugates of JAX's.
-            seeds = list(map(typed_as, [g.conj() for g in arrays[len(saved) :]], self.shardings))
+            seeds = [cotangent.conj() for cotangent in arrays[len(saved) :]]
             (gradients,) = self.structure.unflatten(leaves)(seeds)
             return [convert.from_jax(jax.numpy.conj(gradient)) for gradient in gradients]
 
@@ -145,7 +141,6 @@ def _recorded(level: GradLevel, function: Flat, operands: Sequence[Value]) -> li
         _, pull, outputs = jax.vjp(split, _chosen(arrays, pullback.wanted), has_aux=True)
         leaves, pullback.structure = jax.tree.flatten(pull)
         pullback.constants = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
-        pullback.shardings = [explicit_sharding(y) for y in outputs if has_derivative(y)]
         pullback.specs = [Spec(y.shape, y.dtype) if has_derivative(y) else None for y in outputs]
         return [*outputs, *(leaf for leaf in leaves if isinstance(leaf, jax.Array))]
 
