@@ -86,6 +86,7 @@ def _is_split(array: Value) -> bool:
     return not getattr(constants.evaluate(array), "is_fully_replicated", True)
 
 
+@jax.jit
 @on_any_mesh
 def _first_bad(array: jax.Array, bad: jax.Array) -> jax.Array:
     """Find it by reductions, since an index into a sharded array would gather it."""

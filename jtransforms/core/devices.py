@@ -113,7 +113,7 @@ def at_home(value: Value, home: Sharding | None) -> Value:
         return TensorWrapper(at_home(value.value, home), value.level, value.history)
     if is_concrete(value) and not is_tracing():
         return value if value.sharding == home else jax.device_put(value, home)
-    return meshes.typed_as(value, meshes.explicit_part(home))
+    return meshes.typed_as(value, home)
 
 
 def full_at(home: Sharding | None, shape: Shape, number: Any, dtype: Any) -> Value:

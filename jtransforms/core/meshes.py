@@ -36,18 +36,6 @@ def entries(sharding: NamedSharding, rank: int) -> list[Any]:
     return given + [None] * (rank - len(given))
 
 
-def explicit_part(sharding: Any) -> NamedSharding | None:
-    """Return what `explicit_sharding` gives for an array with this sharding."""
-    if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
-        return None
-    mesh = sharding.mesh.abstract_mesh
-    split = [
-        tuple(axis for axis in _axes(entry) if axis in mesh.explicit_axes) or None
-        for entry in sharding.spec
-    ]
-    return NamedSharding(mesh, PartitionSpec(*split))
-
-
 def _axes(entry: Any) -> tuple[str, ...]:
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
@@ -100,9 +88,11 @@ def on_any_mesh(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def typed_as(array: Value, sharding: NamedSharding | None) -> Value:
-    """Give an array the sharding that `explicit_sharding` found, if it found one."""
-    if sharding is None or sharding == jax.typeof(array).sharding:
+def typed_as(array: Value, sharding: Any) -> Value:
+    """While tracing, split an array as `sharding` does along Explicit mesh axes."""
+    if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
         return array
+    explicit = sharding.mesh.explicit_axes
+    split = [tuple(a for a in _axes(entry) if a in explicit) or None for entry in sharding.spec]
     with use_abstract_mesh(sharding.mesh.abstract_mesh):
-        return jax.sharding.reshard(array, sharding)
+        return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec(*split)))

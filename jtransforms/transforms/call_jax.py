@@ -17,6 +17,7 @@ from jtransforms.core import access, convert, dtypes, history, trees, values
 from jtransforms.core.autodiff import GradLevel, JvpLevel
 from jtransforms.core.batching import VmapLevel
 from jtransforms.core.derivatives import Mask
+from jtransforms.core.devices import at_home, home_of
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import Wrapper, has_derivative, shed, top_level
@@ -94,7 +95,8 @@ def _pushed(level: JvpLevel, function: Flat, operands: Sequence[Value]) -> list[
         inexact[:] = map(has_derivative, outputs)
         return [*outputs, *_chosen(pushed, inexact)]
 
-    results = _bind(with_tangents, [*inner, *_chosen(tangents, mask)])
+    homes = map(home_of, _chosen(inner, mask))
+    results = _bind(with_tangents, [*inner, *map(at_home, _chosen(tangents, mask), homes)])
     pushed = _merged([None] * len(inexact), inexact, results[len(inexact) :])
     return list(map(level.wrap, results, pushed))
 
@@ -109,11 +111,13 @@ class _Pullback:
     structure: Any
     #: The leaves of the backward function, with `None` for each array.
     constants: list[Any]
+    #: Each output's sharding. Along Explicit mesh axes, JAX needs the same of its cotangent.
+    homes: Sequence[Any] = ()
 
     def __call__(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> list[Value]:
         given = [
-            values.zeros_like(spec) if cotangent is None else cotangent
-            for spec, cotangent in zip(self.specs, cotangents, strict=True)
+            at_home(values.zeros_like(spec) if cotangent is None else cotangent, home)
+            for spec, cotangent, home in zip(self.specs, cotangents, self.homes, strict=True)
             if spec is not None
         ]
 
@@ -146,6 +150,7 @@ def _recorded(level: GradLevel, function: Flat, operands: Sequence[Value]) -> li
 
     results = _bind(with_residuals, inner)
     count = len(pullback.specs)
+    pullback.homes = list(map(home_of, results[:count]))
     node = Node(pullback, tuple(results[count:]), edges, count)
     return list(level.track(tuple(results[:count]), node))
 

@@ -10,6 +10,7 @@ from jtransforms.core import access, convert, devices, trees, values, viewing, v
 from jtransforms.core import chain as chains
 from jtransforms.core.batching import BatchedTensor, VmapLevel
 from jtransforms.core.errors import api_boundary
+from jtransforms.core.lifting import without_batch
 from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.primitive import wrappers
 from jtransforms.core.rebatch import remove_batch
@@ -213,7 +214,11 @@ def _as_view_of_input(level: VmapLevel, tensor: Tensor, dim: int) -> Tensor | No
     )
     last = tensor._chain[-1]
     if last.view is not views.batch:
-        return viewing.view_at(tensor, whole)
+        may_split = has_many_devices()
+        lifted = without_batch(tensor._storage.layout, tensor._chain, dim) if may_split else None
+        if lifted is None:
+            return viewing.view_at(tensor, whole)
+        return handle(tensor._storage, whole, lifted, gate, tensor._base, tensor._origin)
     chain = tensor._chain[:-1]
     if last.static["dim"] != dim:
         order = values.moved_dims(len(whole.shape), last.static["dim"], dim)
