@@ -53,8 +53,9 @@ def mirrored(form: Form, encoder: Encoder) -> Form:
             return "tensor", form[1]
         if form[0] != "node" or not (form[1] in _PLAIN or issubclass(form[1], tuple)):
             return form
-        is_named = form[1] not in _PLAIN
-        return *form[:3], tuple(rewrite(child, is_named, follows) for child in form[3])
+        # Whoever put tensors and arrays side by side meant it.
+        is_state = form[1] not in _PLAIN and not any(type(child) is int for child in form[3])
+        return *form[:3], tuple(rewrite(child, is_state, follows) for child in form[3])
 
     arguments = set(map(outline, subtrees(form)))
     return rewrite(form)
