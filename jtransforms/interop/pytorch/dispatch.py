@@ -122,7 +122,8 @@ def _get_attribute(name: str, tensor: Tensor) -> Any:
 
 def _name(func: Any) -> str:
     known = resolve_name(func)
-    return str(known or f"torch.{getattr(func, '__name__', func)}").removesuffix(".__get__")
+    module = getattr(func, "__module__", None) or "torch"
+    return str(known or f"{module}.{getattr(func, '__name__', func)}").removesuffix(".__get__")
 
 
 def _holds_tensor(thing: Any) -> bool:

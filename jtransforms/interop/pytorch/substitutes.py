@@ -106,6 +106,8 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     _members.requires_grad.__set__: _require_grad,
     _members.requires_grad_: _require_grad,
     _members.type: _type,
+    torch._is_all_true: lambda tensor: tensor.all(),
+    torch._is_any_true: lambda tensor: tensor.any(),
     torch._pack_padded_sequence: _pack,
     torch._pad_packed_sequence: _unpack,
     torch._weight_norm: _weight_norm,

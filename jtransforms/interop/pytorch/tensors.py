@@ -72,6 +72,10 @@ class Proxy(torch.Tensor):
 def _on_host(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """Return a PyTorch tensor's elements, without a copy if they are on the CPU."""
     with torch._C.DisableTorchFunction():
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise NotImplementedError(
+                "a tensor inside a torch.func transform cannot be converted. Use jt.vmap or jt.grad."
+            )
         if tensor.is_meta:
             raise RuntimeError(
                 f"a PyTorch tensor of shape {tuple(tensor.shape)} is on the meta device, so it has "
