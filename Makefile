@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs, in .venv-<extra>.
 PYTHON ?= python3
 
-.PHONY: demo test lint stubs conformance
+.PHONY: demo test lint stubs conformance notebooks
 .PRECIOUS: .venv-%/.ready
 
 .venv-%/.ready: pyproject.toml
@@ -17,6 +17,10 @@ test: .venv-tests/.ready
 
 conformance: .venv-tests/.ready
 	.venv-tests/bin/python -m tools.conformance --write docs/operators.md
+
+notebooks: .venv-tests/.ready
+	.venv-tests/bin/pip install --quiet --editable '.[notebooks]'
+	.venv-tests/bin/python -m tools.notebooks
 
 lint: .venv-tests/.ready
 	.venv-tests/bin/pip install --quiet --editable '.[lint]'
