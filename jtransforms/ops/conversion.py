@@ -188,9 +188,9 @@ def storage_offset(input: Tensor) -> int:
     return int(checks.to_host(offset, "storage_offset()", "Compute it outside the transform."))
 
 
-def _scalar(input: Tensor, action: str, way_out: str) -> Any:
+def _scalar(input: Tensor, action: str, way_out: str, error: type[Exception] = RuntimeError) -> Any:
     if numel(input) != 1:
-        raise RuntimeError(
+        raise error(
             f"{action} needs exactly one element, but the tensor has shape {tuple(input.shape)}; "
             "with more or fewer it is ambiguous. Reduce it first, as with .sum() or .any()."
         )
@@ -214,7 +214,7 @@ attach("__bool__", is_nonzero)
 
 def _number_protocol(kind: Callable[[Any], Any]) -> None:
     def convert(input: Tensor) -> Any:
-        return kind(_scalar(input, f"{kind.__name__}(), like .item(),", _KEEP_TENSOR))
+        return kind(_scalar(input, f"{kind.__name__}(), like .item(),", _KEEP_TENSOR, ValueError))
 
     operator(name=f"__{kind.__name__}__", tags=HOST)(convert)
 
@@ -247,6 +247,10 @@ def numpy(input: Tensor, *, force: bool = False) -> np.ndarray[Any, Any]:
         refuse_live("Calling .numpy() without .detach()")
     way_out = f"{_KEEP_TENSOR} To run JAX code on it, use jt.call_jax."
     return checks.to_host(value, "Conversion to NumPy", way_out)
+
+
+# Matplotlib looks for this name. Without it, it takes a tensor apart element by element.
+attach("to_numpy", numpy)
 
 
 @operator(name="__array__", tags=HOST)

@@ -80,6 +80,12 @@ def test_a_numpy_array_keeps_its_values_and_is_read_only():
     assert np.asarray(ours[:2], np.int8).tolist() == [1, 0]
 
 
+@pytest.mark.parametrize("kind", [int, float, complex])
+def test_a_number_from_several_elements_is_a_value_error(kind):
+    with pytest.raises(ValueError, match="exactly one element"):
+        kind(jt.ones(2))
+
+
 def test_matplotlib_draws_tensors():
     require("matplotlib")
     from matplotlib.figure import Figure
@@ -88,6 +94,7 @@ def test_matplotlib_draws_tensors():
     x, figure = jt.tensor(data), Figure(figsize=(2, 2))
     axes = figure.subplots()
     assert_close(axes.plot(x[:, 0], x[:, 1])[0].get_xydata(), data[:, :2])
+    assert_close([line.get_ydata() for line in axes.plot(x[:, 0], x)], list(data.T))
     assert_close(axes.scatter(x[:, 0], x[:, 1], c=x[:, 2]).get_offsets().data, data[:, :2])
     assert_close(axes.imshow(x.t()).get_array().data, data.T)
     assert_close(axes.hist(x.flatten(), bins=3)[0], np.histogram(data, 3)[0])
