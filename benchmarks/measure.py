@@ -1,0 +1,56 @@
+"""Timing and memory, measured the same way for every contestant."""
+
+import ctypes
+import gc
+import re
+import statistics
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+ROUNDS, SECONDS_A_TURN = 5, 0.15
+
+
+def check(got, want, who):
+    """Compare results in the norm, since a ReLU or a pooling tie may flip on rounding."""
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+        if ours.shape != theirs.shape or not np.linalg.norm(ours - theirs) <= 5e-3 * np.linalg.norm(
+            theirs
+        ):
+            raise SystemExit(f"{who} differs from eager PyTorch")
+
+
+def _turn(run, calls):
+    times, end = [], time.perf_counter() + SECONDS_A_TURN
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times)
+
+
+def seconds(runs, calls=1):
+    """Return each contestant's median time a call. They take turns, so that noise hits all alike."""
+    rounds = [{who: _turn(run, calls) for who, run in runs.items()} for _ in range(ROUNDS)]
+    return {who: statistics.median(each[who] for each in rounds) for who in runs}
+
+
+def _status(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def peak_megabytes(run):
+    """Return how far one call raises the process's resident memory, or NaN without Linux's counters."""
+    gc.collect()
+    try:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _status("VmRSS")
+        run()
+        return _status("VmHWM") - before
+    except (OSError, AttributeError, TypeError):
+        return float("nan")
