@@ -60,7 +60,9 @@ def import_seconds(module):
     script = (
         f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
     )
-    return min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3))
+    cached = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    command = [sys.executable, "-c", script]
+    return min(float(subprocess.check_output(command, env=cached)) for _ in range(3))
 
 
 def overheads():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from collections.abc import Callable
@@ -84,6 +85,7 @@ def _dtype(argument: Any) -> Any:
     return None if argument is None else dtypes.canonical(argument)
 
 
+@functools.cache
 def parameter_for(annotation: object) -> Parameter:
     """Choose the conversion for a parameter from the text of its annotation."""
     text = annotation if isinstance(annotation, str) else ""

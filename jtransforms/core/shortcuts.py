@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 from jax.core import Tracer
 
 from jtransforms.core import dtypes
@@ -27,7 +28,8 @@ _MOST_ENTRIES = 512
 class _Shortcut(NamedTuple):
     kernel: Callable[..., Any]
     #: The kernel's operands, as positions among the tensors' arrays followed by `numbers`.
-    places: tuple[int, ...]
+    #: `None` if they are just those, in order.
+    places: list[int] | None
     numbers: list[Any]
     layout: Layout
 
@@ -41,7 +43,7 @@ class Shortcuts:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the operator's result, or `NotImplemented` to leave the call to the usual path."""
-        key: list[Any] = [dtypes.x64_enabled(), dtypes.get_default_dtype().name, *kwargs]
+        key: list[Any] = [jax.enable_x64.value, dtypes.get_default_dtype().name, *kwargs]
         arrays: list[Any] = []
         for argument in (*args, *kwargs.values()) if kwargs else args:
             kind = type(argument)
@@ -59,7 +61,7 @@ class Shortcuts:
                 key.append((kind, argument))
             else:
                 return NotImplemented
-        if not arrays or trace_state() != EAGER:
+        if not arrays or not trace_state() == EAGER:  # noqa: SIM201 (`!=` is slower)
             return NotImplemented
         if len(arrays) > 1:  # operands are told apart by identity, so repeats make another case
             identities = list(map(id, arrays))
@@ -71,7 +73,8 @@ class Shortcuts:
             return NotImplemented
         kernel, places, numbers, layout = shortcut
         arrays += numbers
-        return handle(Storage(kernel(*[arrays[at] for at in places]), layout, True), layout)
+        result = kernel(*arrays) if places is None else kernel(*[arrays[at] for at in places])
+        return handle(Storage(result, layout, True, True), layout)
 
     def _watch(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         storages = [x._storage for x in (*args, *kwargs.values()) if type(x) is Tensor]
@@ -104,4 +107,7 @@ def _learn(log: list[Any], arrays: list[int], uses: int, result: Any) -> _Shortc
     if not all(x is None or isinstance(x, NUMBER_TYPES) for x in numbers):
         return None
     pool = arrays + list(map(id, numbers))
-    return _Shortcut(kernel, tuple(pool.index(id(x)) for x in operands), numbers, result._layout)
+    given = list(map(id, operands))
+    return _Shortcut(
+        kernel, None if given == pool else list(map(pool.index, given)), numbers, result._layout
+    )

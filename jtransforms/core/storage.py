@@ -40,18 +40,21 @@ class Storage:
         "version",
     )
 
-    def __init__(self, value: Value, layout: Layout, owned: bool = False) -> None:
+    def __init__(
+        self, value: Value, layout: Layout, owned: bool = False, is_eager: bool = False
+    ) -> None:
+        """`is_eager` says that no transform is running, which spares asking."""
         self.value = value
         #: Dense, with the value's shape. It says in which order the elements count as stored.
         self.layout = layout
         #: Whether nothing else refers to the array, so that a write may donate it.
         self.owned = owned
-        levels = state.levels
+        levels = () if is_eager else state.levels
         #: The serial of the highest level that was live when this storage was made.
         self.born = levels[-1].serial if levels else 0
-        self.trace = trace_state()
-        self.region = state.region
-        self.condition = state.condition
+        self.trace = EAGER if is_eager else trace_state()
+        self.region = None if is_eager else state.region
+        self.condition = None if is_eager else state.condition
         #: Whether this is a generator's state, which advances whichever examples draw from it.
         self.is_entropy = False
         #: Whether writes outlive the running region, as for an argument or a captured tensor.

@@ -102,9 +102,10 @@ def call(program: Program, bound: Bound, encoder: Encoder, **options: Any) -> An
     for position, _ in effects.rebound:
         viewing.check_rebindable(program.name, encoder.tensors[position])
     results = program.run(bound, **options)
-    exclusive = program.exclusive if not state.levels and trace_state() == EAGER else ()
+    is_eager = not (state.levels or state.region) and trace_state() == EAGER
+    exclusive = program.exclusive if is_eager else ()
     made = [
-        Storage(value, layout, form in exclusive)
+        Storage(value, layout, form in exclusive, is_eager)
         for value, layout, form in zip(results, effects.layouts, program.results, strict=False)
     ]
     decoder = Decoder(bound.storages + made, results[len(made) :], encoder.tensors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -71,9 +72,8 @@ class Encoder:
 
     def know(self, tensors: Sequence[Tensor]) -> None:
         """Treat tensors as encoded already."""
-        for tensor in tensors:
-            self._seen[id(tensor)] = len(self.tensors)
-            self.tensors.append(tensor)
+        self._seen.update(zip(map(id, tensors), itertools.count(len(self.tensors))))
+        self.tensors += tensors
 
     def position(self, storage: Storage) -> int:
         """Return a storage's position, giving it the next one if it is new."""
@@ -103,11 +103,12 @@ class Encoder:
                 self.containers.append(node)
             elif kind is not tuple:
                 keeps_arrays = True
+            forms = self._whole_tensors(opened[1]) if self.is_input and len(opened[1]) > 2 else None
             return (
                 "node",
                 kind,
                 opened[0],
-                tuple([self.tree(child, keeps_arrays) for child in opened[1]]),
+                forms or tuple([self.tree(x, keeps_arrays) for x in opened[1]]),
             )
         stays = keeps_arrays or not self.is_input
         if isinstance(node, jax.Array) and (stays or not dtypes.is_supported(node.dtype)):
@@ -120,6 +121,23 @@ class Encoder:
         if (tensor := convert.as_array_like(node)) is not NotImplemented:
             return self.tree(tensor)
         return "static", _Static(_static_key(node), node)
+
+    def _whole_tensors(self, children: Sequence[Any]) -> tuple[int, ...] | None:
+        """Encode the common case in bulk: tensors that each show a whole storage not seen before."""
+        storages = {
+            storage: None
+            for child in children
+            if type(child) is Tensor
+            and child._layout is (storage := child._storage).layout
+            and not (child._chain or child._gate or storage.moved)
+            and storage.region is self._region
+        }
+        if len(storages) < len(children) or not self.storages.keys().isdisjoint(storages):
+            return None
+        forms = tuple(range(len(self.storages), len(self.storages) + len(storages)))
+        self.storages.update(zip(storages, forms, strict=True))
+        self.know(children)
+        return forms
 
     def view(self, tensor: Tensor) -> Form:
         """Encode any tensor. The offsets of its views become run-time values."""

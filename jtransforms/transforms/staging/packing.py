@@ -16,6 +16,8 @@ from jtransforms.core.types import Value
 #: dimension, an edge's index, or a tangent's form. Levels appear by depth, never by identity.
 Form: TypeAlias = Any
 
+_NOT_LEAVES = frozenset({type(None), BatchedTensor, TensorWrapper})
+
 
 class Packer:
     """Collects the arrays inside values, and their edges at each reverse-mode level."""
@@ -45,6 +47,13 @@ class Packer:
         edges = self.edges.setdefault(level.depth, [])
         edges.append(value.history)
         return "edge", level.depth, inner, len(edges) - 1
+
+    def pack_all(self, values: list[Value]) -> tuple[Form, ...]:
+        """Take in several values, and return their forms."""
+        if not _NOT_LEAVES.isdisjoint(map(type, values)):
+            return tuple(map(self.pack, values))
+        self.leaves += values
+        return tuple(range(len(self.leaves) - len(values), len(self.leaves)))
 
     def copy(self) -> Packer:
         """Return a packer that continues from here on its own."""

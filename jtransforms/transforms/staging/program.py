@@ -46,10 +46,7 @@ class Inputs:
         self.storages = list(storages)
         self.values = values
         self.packer = Packer()
-        self.forms = (
-            *map(self.packer.pack, [s.value for s in storages]),
-            *map(self.packer.pack, values),
-        )
+        self.forms = self.packer.pack_all([*[storage.value for storage in storages], *values])
 
     def key(self) -> Hashable:
         """Return all that a trace depends on, apart from the function and what it captures."""
@@ -57,7 +54,7 @@ class Inputs:
         return (
             self.forms,
             tuple([storage.layout for storage in self.storages]),
-            tuple([_type_of(value) for value in self.values]),
+            tuple(map(_type_of, self.values)),
             tuple([level.signature() for level in levels]) if levels else (),
             state.grad_enabled,
             state.grad_floor > 0,
@@ -358,7 +355,8 @@ class Program:
     ) -> list[Value]:
         storages, given = bound.storages, bound.packer.leaves
         written = [storages[position] for position in self.writes]
-        regions.check_writes(self.name, written)
+        if written:
+            regions.check_writes(self.name, written)
         is_plain = compile and not state.levels and trace_state() == EAGER
         if is_plain:
             for position, place in self._donated.items():
