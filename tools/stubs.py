@@ -35,9 +35,10 @@ def _home(name: str, scope: dict[str, object]) -> str:
             return f"from {parent} import {name}"
         return f"import {target.__name__}" + (f" as {name}" if name != target.__name__ else "")
     homes = [home for home in _HOMES if vars(importlib.import_module(home)).get(name) is target]
-    declared = getattr(target, "__module__", "")
-    if not homes and vars(sys.modules.get(declared, builtins)).get(name) is target:
-        homes = [declared]
+    if not homes:  # the public namespaces would make an import cycle, so find the definition
+        modules = [m for key, m in sorted(sys.modules.items()) if key.startswith("jtransforms.")]
+        holders = [module for module in modules if vars(module).get(name) is target]
+        homes = [m.__name__ for m in holders if f"\nclass {name}" in inspect.getsource(m)]
     return f"from {homes[0] if homes else scope['__name__']} import {name}"
 
 

@@ -43,7 +43,7 @@ class Operator:
     call: Callable[..., Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.signature = Signature(self.function)
+        self.signature: Signature = Signature(self.function)
         self.call = _entry_point(self)
         if OPERATORS.setdefault(self.name, self) is not self:
             raise ValueError(f"there is already an operator called {self.name}")

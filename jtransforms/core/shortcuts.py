@@ -80,7 +80,8 @@ class Shortcuts:
         storages = [x._storage for x in (*args, *kwargs.values()) if type(x) is Tensor]
         arrays = [id(storage.value) for storage in storages]
         before = sum(storage.reads + storage.version for storage in set(storages))
-        state.kernel_log = log = []
+        log: list[Any] = []
+        state.kernel_log = log
         try:
             result = self._dispatch(args, kwargs)
         finally:

@@ -33,7 +33,7 @@ class finfo(_Limits):
         dtype = dtypes.get_default_dtype() if type is None else dtypes.canonical(type).to_real()
         if not dtype.is_floating_point:
             raise TypeError(f"finfo requires a floating-point type, got {dtype}. Use iinfo.")
-        limits = jnp.finfo(dtype.dtype)  # type: ignore[no-untyped-call]
+        limits = jnp.finfo(dtype.dtype)
         self.resolution: float = 10.0**-limits.precision
         self.min, self.max, self.eps = float(limits.min), float(limits.max), float(limits.eps)
         self.smallest_normal = self.tiny = float(limits.tiny)
