@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jtransforms import Generator
 from jtransforms.core import devices
 from jtransforms.core.devices import MemoryFormat
 from jtransforms.core.dtypes import DType
@@ -14,16 +13,14 @@ from jtransforms.core.operator import Operand
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Number
 from jtransforms.core.view_func import ViewFunc
-from jtransforms.return_types import (
-    Frexp,
-    Histogram,
-    MinMax,
-    QRResult,
-    SlogdetResult,
-    TriangularSolveResult,
-    USVResult,
-    ValuesIndices,
-)
+from jtransforms.ops.axiswise import ValuesIndices
+from jtransforms.ops.extrema import MinMax
+from jtransforms.ops.linalg.determinants import SlogdetResult
+from jtransforms.ops.linalg.factorizations import QRResult
+from jtransforms.ops.linalg.top_level import TriangularSolveResult, USVResult
+from jtransforms.ops.random.generator import Generator
+from jtransforms.ops.rounding import Frexp
+from jtransforms.ops.statistics import Histogram
 
 class Methods:
     __slots__ = ()
