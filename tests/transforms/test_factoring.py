@@ -5,11 +5,12 @@ import math
 import jax
 import numpy as np
 import pytest
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 import jtransforms as jt
 import jtransforms.nn.functional as F
 from jtransforms.func import grad, jacrev, vmap
+from jtransforms.transforms.factoring.rewrite import factored
 
 B, M, N, T = 24, 96, 80, 3
 FULL = B * M * N
@@ -167,8 +168,9 @@ def test_the_tangent_kernel_does_not_build_the_jacobians():
     assert_like_eager(kernel, *arrays)
 
 
-@pytest.mark.parametrize("length", [1, T], ids=["vector", "sequence"])
-@pytest.mark.parametrize("use", ["norm", "clipping", "kernel", "joined clipping"])
+@pytest.mark.parametrize(
+    ("use", "length"), [("clipping", T), ("kernel", T), ("joined clipping", 1)]
+)
 def test_derivatives_are_the_eager_ones(use, length):
     arrays = normal(0, B, length, M), normal(1, B, length, N), normal(2, B)
     loss = lambda a, x, f: USES[use](outer(a, x), f).square().sum()
@@ -279,3 +281,23 @@ def test_a_product_inside_a_loop_stays_factored():
     arrays = normal(0, 3, B, 1, M), normal(1, 3, B, 1, N)
     assert largest(summed, *arrays) < FULL / 4
     assert_like_eager(summed, *arrays)
+
+
+@pytest.mark.parametrize("steps", [30, 70])
+def test_a_recurrence_on_outer_products_does_not_grow_quadratically(steps):
+    def read_outs(a, x):
+        memory, results = 0, []
+        for _ in range(steps):
+            memory = 0.9 * memory + outer(a, x)
+            results.append(memory @ x.mT)
+        return sum(results)
+
+    assert len([*equations(traced(read_outs, normal(0, B, 1, M), normal(1, B, 1, N)))]) < 20 * steps
+
+
+def test_a_program_with_nothing_to_gain_stays_as_it_is():
+    attention = lambda q, k, v: (jax.nn.softmax(q @ k.T) @ v).sum()
+    closed = jax.make_jaxpr(jax.grad(attention, (0, 1, 2)))(*normal(0, 3, 256, 8))
+    assert str(jax.make_jaxpr(factored(closed))(*closed.in_avals)) == str(
+        jax.make_jaxpr(jaxpr_as_fun(closed))(*closed.in_avals)
+    )

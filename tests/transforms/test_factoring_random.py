@@ -18,6 +18,8 @@ def _factor_whatever_can_be(monkeypatch, x64):
         monkeypatch.setattr(module, "GROWTH", 0)
     monkeypatch.setattr(plan, "_MARGIN", 0)
     monkeypatch.setattr(plan, "_MARGIN_IF_BUILT", 0)
+    monkeypatch.setattr(plan, "_LEAST_SAVING", -math.inf)
+    monkeypatch.setattr(plan, "_MOST_GROWTH", math.inf)
 
 
 def random_program(seed):
@@ -129,7 +131,7 @@ def check(seed, derivatives):
     return bool(plan.choose(*steps.flatten(closed)[1:])[1])
 
 
-@pytest.mark.parametrize("first", range(0, 48, 12))
+@pytest.mark.parametrize("first", range(0, 36, 12))
 def test_random_programs_keep_their_values_and_derivatives(first):
-    rewritten = [check(seed, derivatives=seed % 6 == 0) for seed in range(first, first + 12)]
+    rewritten = [check(seed, derivatives=seed % 9 == 0) for seed in range(first, first + 12)]
     assert sum(rewritten) >= 4

@@ -17,9 +17,16 @@ from jtransforms.transforms.factoring.factors import Labels, Reader, spread
 from jtransforms.transforms.factoring.terms import Term
 
 #: The price of reading or writing one element.
-ELEMENT = 16
-#: The price of starting one kernel.
-KERNEL = 20_000
+_ELEMENT = 16
+#: An array of more elements than this is in no cache, and each costs `_UNCACHED` times as much.
+_CACHE, _UNCACHED = 1 << 22, 3
+#: The price of starting one kernel, or one matrix product of a batch.
+_KERNEL = 20_000
+
+
+def traffic(*sizes: int) -> int:
+    """Return the price of reading or writing arrays of these sizes."""
+    return _ELEMENT * sum(size * _UNCACHED if size > _CACHE else size for size in sizes)
 
 
 class _Product(NamedTuple):
@@ -52,8 +59,11 @@ def _products(term: Term) -> Iterator[_Product]:
         batch = tuple(label for label in x if label in y and label in wanted)
         summed = tuple(label for label in x if label in y and label not in wanted)
         labels = (*batch, *(label for label in (*x, *y) if (label in x) != (label in y)))
-        traffic = term.count(x) + term.count(y) + term.count(labels)
-        price = KERNEL + term.count((*labels, *summed)) + ELEMENT * traffic
+        rows, columns = set(x) - set(y), set(y) - set(x)
+        starts = term.count(batch) if rows and columns and summed else 1
+        price = _KERNEL * starts + term.count((*labels, *summed))
+        price += 2 * traffic(term.count(x), term.count(y))  # they may have to be transposed first
+        price += traffic(term.count(labels))
         return _Product(price, left, right, batch, summed, labels)
 
     def rank(candidate: _Product) -> tuple[int, list[int]]:
@@ -69,7 +79,7 @@ def _products(term: Term) -> Iterator[_Product]:
 
 def price(term: Term) -> int:
     """Return the price of computing a term."""
-    return KERNEL + ELEMENT * term.stored + sum(product.price for product in _products(term))
+    return _KERNEL + traffic(term.stored) + sum(product.price for product in _products(term))
 
 
 def compute(term: Term, read: Reader) -> jax.Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jtransforms.transforms.factoring import contraction, terms
-from jtransforms.transforms.factoring.factors import Reader
+from jtransforms.transforms.factoring.factors import Reader, operations
 from jtransforms.transforms.factoring.forms import (
     Blocks,
     Form,
@@ -33,7 +33,7 @@ def sums_in(form: Form) -> Iterator[Sum]:
         for part in form.parts:
             yield from sums_in(part)
     elif isinstance(form, SumOfSquares):
-        yield from (form.expanded, _without_cancellation(form))
+        yield from (form.expanded, form.scale)
     elif isinstance(form, Gram):
         yield form.expanded
     else:
@@ -43,10 +43,16 @@ def sums_in(form: Form) -> Iterator[Sum]:
 def price(form: Form) -> int:
     """Return the price of computing a form."""
     return sum(
-        contraction.price(term) + contraction.ELEMENT * math.prod(term.shape)
+        contraction.price(term) + contraction.traffic(math.prod(term.shape))
         for part in sums_in(form)
         for term in terms.merge(part.terms)
     )
+
+
+def length(form: Form) -> int:
+    """Return roughly how many operations computing a form adds to the program."""
+    parts = [term for part in sums_in(form) for term in part.terms]
+    return len(parts) + operations(factor.source for term in parts for factor in term.factors)
 
 
 def compute(form: Form, read: Reader) -> jax.Array:
@@ -67,17 +73,10 @@ def compute(form: Form, read: Reader) -> jax.Array:
     return functools.reduce(lax.add, (contraction.compute(term, read) for term in merged))
 
 
-def _without_cancellation(form: SumOfSquares) -> Sum:
-    """Return the sum of the squares of all that the root adds up: the scale of the rounding errors."""
-    return form.root.each(
-        lambda term: terms.total(terms.each_factor(terms.balance(term), lax.square), form.axes)
-    )
-
-
 def _sum_of_squares(form: SumOfSquares, read: Reader) -> jax.Array:
     """Use Gram matrices, and start again without them if the result shows that digits were lost."""
     fast = compute(form.expanded, read)
-    is_accurate = jnp.all(fast >= _CANCELLED * compute(_without_cancellation(form), read))
+    is_accurate = jnp.all(fast >= _CANCELLED * compute(form.scale, read))
     result: jax.Array = lax.cond(is_accurate, lambda: fast, lambda: _slice_by_slice(form, read))
     return result
 
@@ -91,11 +90,12 @@ def _slice_by_slice(form: SumOfSquares, read: Reader) -> jax.Array:
         return len(users), axis not in form.axes
 
     axis = max(range(len(root.shape)), key=sharing)
-    one = root.each(lambda term: terms.pick(term, axis, index))
+    one = [terms.pick(term, axis, index) for term in root.terms]
 
     def squares(position: jax.Array) -> jax.Array:
         inner = Reader(lambda node: position if node is index else read.read(node), read.dtype)
-        return jnp.sum(lax.square(compute(one, inner)), form.axes, keepdims=True).squeeze(axis)
+        x = functools.reduce(lax.add, (contraction.compute(term, inner) for term in one))
+        return jnp.sum(lax.square(x), form.axes, keepdims=True).squeeze(axis)
 
     slices = lax.map(jax.checkpoint(squares), lax.iota(jnp.int32, root.shape[axis]))
     return jnp.sum(jnp.moveaxis(slices, 0, axis), form.axes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,6 +35,10 @@ class Derived:
         return hash((self.function, self.sources, self.static))
 
     @functools.cached_property
+    def depth(self) -> int:
+        return 1 + max((x.depth for x in self.sources if isinstance(x, Derived)), default=0)
+
+    @functools.cached_property
     def leaves(self) -> frozenset[Node]:
         """The program's arrays that this one is made from."""
         return frozenset().union(*map(leaves_of, self.sources))
@@ -46,6 +50,16 @@ Source: TypeAlias = Node | Derived
 def leaves_of(source: Source) -> frozenset[Node]:
     """Return the program's arrays that a source is made from."""
     return frozenset([source]) if isinstance(source, Node) else source.leaves
+
+
+def operations(sources: Iterable[Source]) -> int:
+    """Return how many arrays have to be derived to get these sources."""
+    found, pending = set(), list(sources)
+    while pending:
+        if isinstance(source := pending.pop(), Derived) and source not in found:
+            found.add(source)
+            pending += source.sources
+    return len(found)
 
 
 class Factor(NamedTuple):
@@ -185,7 +199,6 @@ def _peak(x: jax.Array, shape: Shape, axes: Shape) -> jax.Array:
 
 
 def _scale(x: jax.Array, y: jax.Array) -> jax.Array:
-    info = jnp.finfo(x.dtype)
-    ratio = lax.sqrt(lax.max(y, info.tiny)) * lax.rsqrt(lax.max(x, info.tiny))
-    ratio = lax.reduce_precision(ratio, info.nexp, 0)
+    x, y = (lax.select(peak > 0, peak, lax.full_like(peak, 1)) for peak in (x, y))
+    ratio = lax.reduce_precision(lax.sqrt(y) * lax.rsqrt(x), jnp.finfo(x.dtype).nexp, 0)
     return lax.select(lax.is_finite(ratio) & (ratio > 0), ratio, lax.full_like(ratio, 1))

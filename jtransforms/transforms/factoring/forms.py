@@ -5,20 +5,24 @@ An operation whose result it cannot describe raises `Unfactorable`.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from jax import lax
+
 from jtransforms.core.types import Shape
 from jtransforms.transforms.factoring import terms
-from jtransforms.transforms.factoring.factors import leaves_of
+from jtransforms.transforms.factoring.factors import Derived, leaves_of
 from jtransforms.transforms.factoring.steps import Node
 from jtransforms.transforms.factoring.terms import Term, Unfactorable
 
 # These bound the time that tracing and compiling take.
-_MOST_TERMS = 128
+_MOST_TERMS = 64
+_DEEPEST = 64
 _MOST_PRODUCTS = 9
 _MOST_FACTORS = 8
 
@@ -28,6 +32,11 @@ class Sum:
     """A sum of terms of one shape."""
 
     terms: tuple[Term, ...]
+
+    def __post_init__(self) -> None:
+        sources = [factor.source for term in self.terms for factor in term.factors]
+        if any(isinstance(source, Derived) and source.depth > _DEEPEST for source in sources):
+            raise Unfactorable
 
     @property
     def shape(self) -> Shape:
@@ -80,6 +89,8 @@ class SumOfSquares:
     root: Sum
     axes: Shape
     expanded: Sum
+    #: The sum of the squares of all that the root adds up: the scale of the rounding errors.
+    scale: Sum
 
     @property
     def shape(self) -> Shape:
@@ -258,8 +269,11 @@ def total(form: Form, axes: Shape) -> Form:
             return Total(parts)
         return Blocks(form.axis - sum(axis < form.axis for axis in axes), parts)
     if isinstance(form, Square):
-        squared = _expand(form.root, form.root, len(form.shape), 0)
-        return SumOfSquares(form.root, axes, squared.each(lambda term: terms.total(term, axes)))
+        root = Sum(tuple(terms.merge(form.root.terms)))
+        squared = _expand(root, root, len(form.shape), 0)
+        parts_squared = root.each(lambda term: terms.each_factor(terms.balance(term), lax.square))
+        summed = functools.partial(terms.total, axes=axes)
+        return SumOfSquares(root, axes, squared.each(summed), parts_squared.each(summed))
     return as_sum(form).each(lambda term: terms.total(term, axes))
 
 

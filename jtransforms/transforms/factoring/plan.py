@@ -3,31 +3,42 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 
 from jtransforms.transforms.factoring import evaluation, rules
-from jtransforms.transforms.factoring.contraction import ELEMENT, KERNEL
+from jtransforms.transforms.factoring.contraction import traffic
 from jtransforms.transforms.factoring.forms import Form
 from jtransforms.transforms.factoring.steps import SMALLEST, Node, Step, is_large_product, is_real
 from jtransforms.transforms.factoring.terms import Unfactorable
 
 #: Prices are rough, so the factored way is taken only if it is cheaper by this ratio.
-_MARGIN = 1.25
+_MARGIN = 1.5
 #: The same, for a reduction whose large product is built in any case, so that no memory is saved.
 _MARGIN_IF_BUILT = 8
+#: A program stays as it is unless this share of its price is saved.
+_LEAST_SAVING = 0.05
+#: How many operations may replace each step. A recurrence would otherwise grow quadratically.
+_MOST_GROWTH = 12
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Shortcut:
     """A reduction that can be computed from factors."""
 
     form: Form
-    price: int = 0
+
+    @functools.cached_property
+    def price(self) -> int:
+        return evaluation.price(self.form)
+
+    @functools.cached_property
+    def length(self) -> int:
+        return evaluation.length(self.form)
 
 
 class _Analysis:
@@ -52,7 +63,7 @@ class _Analysis:
         """Begin a form at a large product of built operands, which may have been broadcast."""
         result = step.results[0]
         is_elementwise = step.name in ("mul", "div") and result.size >= SMALLEST
-        if not (is_large_product(step.eqn) or (is_elementwise and is_real(result.aval))):
+        if not ((is_elementwise or is_large_product(step.eqn)) and _is_ordinary(step)):
             return
         with contextlib.suppress(Unfactorable):
             form = rules.RULES[step.name](step, *map(rules.built, step.operands))
@@ -63,7 +74,7 @@ class _Analysis:
     def _describe(self, step: Step) -> None:
         result, nodes = step.results[0], rules.operands_of(step)
         types = [self._types[node] for node in nodes if node in self.forms]
-        if not (types and is_real(result.aval) and all(x.size for x in (result, *nodes))):
+        if not (types and _is_ordinary(step)):
             raise Unfactorable
         dtype = jnp.result_type(*types)
         if (
@@ -80,17 +91,24 @@ class _Analysis:
         self.forms[result], self._types[result] = form, dtype
 
 
+def _is_ordinary(step: Step) -> bool:
+    """Return whether a step gives real numbers, and its arrays are neither empty nor sharded by hand."""
+    return is_real(step.results[0].aval) and all(
+        node.size and not any(node.aval.sharding.spec) and not node.aval.sharding.mesh.manual_axes
+        for node in (*step.operands, *step.results)
+    )
+
+
 def _plain_price(step: Step) -> int:
     if step.name in rules.MOVES or step.name in ("convert_element_type", "stop_gradient"):
         return 0
-    size = step.results[0].size
+    sizes = [node.size for node in (*step.operands, *step.results)]
     if step.name in ("slice", "dynamic_slice"):
-        return ELEMENT * size
+        return traffic(sizes[-1])
     if step.name != "dot_general":
-        return ELEMENT * max(size, *(node.size for node in step.operands), 0)
+        return traffic(max(sizes, default=0))
     summed = step.eqn.params["dimension_numbers"][0][0]
-    work = size * math.prod(step.operands[0].shape[axis] for axis in summed)
-    return KERNEL + work + ELEMENT * (size + sum(node.size for node in step.operands))
+    return sizes[-1] * math.prod(step.operands[0].shape[axis] for axis in summed) + traffic(*sizes)
 
 
 def _needed(steps: list[Step], outputs: list[Node], chosen: dict[Step, Shortcut]) -> set[Step]:
@@ -119,10 +137,10 @@ def _spared(step: Step, needed: set[Step]) -> set[Step]:
 def _losers(chosen: dict[Step, Shortcut], needed: set[Step], products: set[Step]) -> list[Step]:
     """Return shortcuts that do not pay, alone or together with those that spare the same steps."""
     spared = {step: _spared(step, needed) for step in chosen if step in needed}
-    for step in spared:
-        chosen[step].price = chosen[step].price or evaluation.price(chosen[step].form)
 
-    def pays(group: Iterable[Step], steps: set[Step]) -> bool:
+    def pays(group: list[Step], steps: set[Step]) -> bool:
+        if sum(chosen[step].length for step in group) > _MOST_GROWTH * len(steps):
+            return False
         margin = _MARGIN_IF_BUILT if steps.isdisjoint(products) else _MARGIN
         return margin * sum(chosen[step].price for step in group) < sum(map(_plain_price, steps))
 
@@ -134,7 +152,8 @@ def _losers(chosen: dict[Step, Shortcut], needed: set[Step], products: set[Step]
         groups = [group for group in groups if steps.isdisjoint(group[1])]
         members = [step, *(member for group in joined for member in group[0])]
         groups.append((members, steps.union(*(group[1] for group in joined))))
-    return [max(g, key=lambda s: chosen[s].price) for g, steps in groups if not pays(g, steps)]
+    failed = [sorted(g, key=lambda s: chosen[s].price) for g, steps in groups if not pays(g, steps)]
+    return [step for group in failed for step in group[len(group) * 3 // 4 :]]
 
 
 def choose(steps: list[Step], outputs: list[Node]) -> tuple[list[Step], dict[Step, Form]]:
@@ -146,6 +165,10 @@ def choose(steps: list[Step], outputs: list[Node]) -> tuple[list[Step], dict[Ste
         losers = _losers(chosen, needed, analysis.products)
         if not losers:
             kept = [step for step in steps if step in needed]
+            before = sum(map(_plain_price, steps))
+            after = sum(chosen[s].price if s in chosen else _plain_price(s) for s in kept)
+            if before - after < _LEAST_SAVING * before:
+                break
             return kept, {step: chosen[step].form for step in kept if step in chosen}
         for step in losers:
             del chosen[step]

@@ -59,12 +59,9 @@ def size_of(aval: Any) -> int:
 
 
 def is_real(aval: Any) -> bool:
-    """Return whether an array has an ordinary floating-point type, and is not explicitly sharded."""
-    return (
-        getattr(aval, "dtype", None) in (jnp.float32, jnp.float64, jnp.float16, jnp.bfloat16)
-        and not aval.weak_type
-        and not any(aval.sharding.spec)
-    )
+    """Return whether an array has an ordinary floating-point type."""
+    floats = jnp.float32, jnp.float64, jnp.float16, jnp.bfloat16
+    return getattr(aval, "dtype", None) in floats and not aval.weak_type
 
 
 def is_large_product(eqn: JaxprEqn) -> bool:
