@@ -75,6 +75,12 @@ EXPECTED = (
         "which disagrees with finite differences.",
         differs=True,
     ),
+    Expected(
+        ("cholesky_inverse", "scatter_reduce.prod"),
+        ("jvp",),
+        "PyTorch's tangent disagrees with finite differences.",
+        differs=True,
+    ),
 )
 
 #: Deliberate differences that no check meets.
@@ -91,6 +97,26 @@ DIFFERENCES = {
     "`finfo`, `iinfo`": "Without JAX's 64-bit mode, a 64-bit type has the limits of the 32-bit type "
     "that stands for it.",
     "`set_`": "It takes a tensor, not a storage, and raises inside a transform.",
+    "`gather`, `scatter`": "An index out of range raises `IndexError`, not `RuntimeError`.",
+    "`scatter`, `index_put`": "The last of repeated indices wins. PyTorch leaves that open.",
+    "`scatter_reduce`": "With `include_self=False`, the gradient of `amax` and `amin` does not count "
+    "the excluded element as a tie.",
+    "`sort`, `topk`, `unique`": "Results are always sorted, stably, with NaN as the largest value.",
+    "Derivatives": "Some slopes are finite where PyTorch's are NaN.",
+    "`fft`, `einsum`": "Results are contiguous. PyTorch's may be permuted.",
+    "`linalg.eig`, `linalg.eigh`, `linalg.svd`": "A loss that depends on the phase of complex "
+    "vectors gets a meaningless gradient. PyTorch detects some such losses and raises.",
+    "`linalg.lstsq`": "Every driver uses the SVD.",
+    "`linalg.cholesky_ex`": "A failed factor is NaN, not a partial result.",
+    "`linalg.lu`, `linalg.svd`": "`pivot=False` and `driver=` raise.",
+    "Random operators": "A seed gives other numbers than in PyTorch.",
+    "`poisson`": "Above a rate of 1000, samples come from a normal approximation.",
+    "`div`": "XLA divides by one number through its reciprocal, so the last bit can differ.",
+    "`clamp`": "Limits beyond the range of an integer type are ignored. PyTorch raises.",
+    "`float_power`": "Without JAX's 64-bit mode, the result is float32.",
+    "`igamma`, `igammac`": "Large, nearly equal arguments lose accuracy: in float32, the error is "
+    "about 1% at 1e6, and no digit is right at 1e10.",
+    "Convolutions": "With no input channels, the result is the bias. PyTorch's has no channels.",
 }
 
 PAGE = """\
