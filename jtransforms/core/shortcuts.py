@@ -7,7 +7,7 @@ on its arguments, later calls like it skip the checks, the promotion and the lev
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +22,36 @@ from jtransforms.core.tensor import Tensor, handle
 from jtransforms.core.types import NUMBER_TYPES
 
 _PLAIN = frozenset({bool, int, str, type(None)})
+_NOT_CONCRETE = (Wrapper, Tracer)
 _MOST_ENTRIES = 512
+
+
+def describe(arguments: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> bool:
+    """Add arguments to a cache key, and collect their tensors. Return false unless all are simple.
+
+    Simple are numbers, strings, tensors that show a whole concrete storage, and containers of those.
+    """
+    for argument in arguments:
+        kind = type(argument)
+        if kind is Tensor:
+            storage, layout = argument._storage, argument._layout
+            if type(storage) is not Storage or layout is not storage.layout or argument._chain:
+                return False
+            if storage.moved or storage.region or isinstance(storage.value, _NOT_CONCRETE):
+                return False
+            tensors.append(argument)
+            key.append(layout)
+        elif kind is float:
+            key.append((kind, argument.hex()))
+        elif kind in _PLAIN:
+            key.append((kind, argument))
+        elif kind is tuple or kind is list or kind is dict:
+            key.append((kind, tuple(argument) if kind is dict else len(argument)))
+            if not describe(argument.values() if kind is dict else argument, key, tensors):
+                return False
+        else:
+            return False
+    return True
 
 
 class _Shortcut(NamedTuple):
@@ -44,31 +73,18 @@ class Shortcuts:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the operator's result, or `NotImplemented` to leave the call to the usual path."""
         key: list[Any] = [jax.enable_x64.value, dtypes.get_default_dtype().name, *kwargs]
-        arrays: list[Any] = []
-        for argument in (*args, *kwargs.values()) if kwargs else args:
-            kind = type(argument)
-            if kind is Tensor:
-                storage, layout = argument._storage, argument._layout
-                if type(storage) is not Storage or layout is not storage.layout or argument._chain:
-                    return NotImplemented
-                if storage.moved or isinstance(storage.value, (Wrapper, Tracer)):
-                    return NotImplemented
-                arrays.append(storage.value)
-                key.append(layout)
-            elif kind is float:
-                key.append(argument.hex())
-            elif kind in _PLAIN or (kind is tuple and all(type(x) is int for x in argument)):
-                key.append((kind, argument))
-            else:
-                return NotImplemented
-        if not arrays or not trace_state() == EAGER:  # noqa: SIM201 (`!=` is slower)
+        tensors: list[Tensor] = []
+        if not describe((*args, *kwargs.values()) if kwargs else args, key, tensors):
             return NotImplemented
+        if not tensors or not trace_state() == EAGER:  # noqa: SIM201 (`!=` is slower)
+            return NotImplemented
+        arrays = [tensor._storage.value for tensor in tensors]
         if len(arrays) > 1:  # operands are told apart by identity, so repeats make another case
             identities = list(map(id, arrays))
             key += map(identities.index, identities)
         shortcut = self._known.get(tuple(key), NotImplemented)
         if shortcut is NotImplemented:
-            return self._watch(tuple(key), args, kwargs)
+            return self._watch(tuple(key), tensors, args, kwargs)
         if shortcut is None:
             return NotImplemented
         kernel, places, numbers, layout = shortcut
@@ -76,8 +92,14 @@ class Shortcuts:
         result = kernel(*arrays) if places is None else kernel(*[arrays[at] for at in places])
         return handle(Storage(result, layout, True, True), layout)
 
-    def _watch(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        storages = [x._storage for x in (*args, *kwargs.values()) if type(x) is Tensor]
+    def _watch(
+        self,
+        key: tuple[Any, ...],
+        tensors: list[Tensor],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        storages = [tensor._storage for tensor in tensors]
         arrays = [id(storage.value) for storage in storages]
         before = sum(storage.reads + storage.version for storage in set(storages))
         log: list[Any] = []

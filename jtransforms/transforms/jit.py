@@ -10,6 +10,7 @@ from jtransforms.core import trees
 from jtransforms.core.errors import trim_traceback, warn
 from jtransforms.core.state import EAGER, state, trace_state
 from jtransforms.transforms.staging import calls
+from jtransforms.transforms.staging.direct import DirectCalls
 from jtransforms.transforms.staging.encoding import Decoder, Encoder, Form
 from jtransforms.transforms.staging.mirroring import mirrored
 from jtransforms.transforms.staging.packing import can_stage
@@ -61,7 +62,7 @@ def jit(func: Callable[..., Any] | None = None, *, check_indices: bool = True) -
     if func is None:
         return functools.partial(jit, check_indices=check_indices)
     name = f"jit({name_of(func)})"
-    programs = Programs(name)
+    programs, direct = Programs(name), DirectCalls()
 
     def trace(form: Form, inputs: Inputs) -> Program:
         if programs.traces == _STORM:
@@ -74,6 +75,8 @@ def jit(func: Callable[..., Any] | None = None, *, check_indices: bool = True) -
     @functools.wraps(func, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
         try:
+            if (result := direct.call(args, kwargs)) is not NotImplemented:
+                return result
             encoder = Encoder(is_input=True)
             form = encoder.tree((args, kwargs))
             region = state.region
@@ -84,9 +87,12 @@ def jit(func: Callable[..., Any] | None = None, *, check_indices: bool = True) -
                 return _inline(func, encoder, form, args, kwargs)
             inputs = Inputs(list(encoder.storages), encoder.values)
             key = form, region is None or region.checks
-            return calls.call(
-                *programs.get(key, inputs, lambda: trace(mirrored(form, encoder), inputs)), encoder
+            program, bound = programs.get(
+                key, inputs, lambda: trace(mirrored(form, encoder), inputs)
             )
+            result = calls.call(program, bound, encoder)
+            direct.remember(args, kwargs, program)
+            return result
         except Exception as error:
             trim_traceback(error)
             raise

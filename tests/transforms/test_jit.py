@@ -220,3 +220,17 @@ def test_under_plain_jax_transforms():
     with pytest.raises(RuntimeError, match="outside this JAX transform"):
         jax.jit(lambda: f(outside))()
     assert outside.tolist() == [1, 1, 1]
+
+
+def test_repeated_calls_follow_structure_statics_and_aliasing():
+    f = jt.jit(
+        lambda *args, **named: (
+            args[0],
+            {"sum": sum(jax.tree.leaves((args, named), is_leaf=jt.is_tensor))},
+        )
+    )
+    x, y = jt.tensor([1.0]), jt.tensor([10.0])
+    for _ in range(3):
+        calls = [f(x, y), f(y, x, 2), f(y, x, 3.5), f(x, x), f(x, k=[y, 1]), f(x, [y, y + 1])]
+        assert [result[1]["sum"].item() for result in calls] == [11, 13, 14.5, 2, 12, 22]
+        assert [result[0] is x for result in calls] == [True, False, False, True, True, True]

@@ -30,6 +30,8 @@ class _Effects:
     refilled: list[tuple[int, Form]]
     #: For each outside storage that grew, its position and that of its successor.
     grown: list[tuple[int, int]]
+    #: Whether the call changes no argument, and the values of new storages are all it needs.
+    only_results: bool
 
 
 def _identity(tensor: Tensor) -> tuple[int, ...]:
@@ -82,7 +84,10 @@ def trace(name: str, func: Callable[..., Any], form: Form, inputs: Inputs, check
         rebound = [(i, encoder.view(arguments[i])) for i in changed]
         grown = [(i, encoder.position(_successor(s))) for i, s in enumerate(outside) if s.moved]
         made = list(encoder.storages)[len(outside) :]
-        effects.append(_Effects(forms[0], [s.layout for s in made], rebound, forms[1], grown))
+        only_results = not (rebound or refilled or grown or encoder.values)
+        effects.append(
+            _Effects(forms[0], [s.layout for s in made], rebound, forms[1], grown, only_results)
+        )
         return [*map(access.contents, made), *encoder.values]
 
     program = Program(name, function, inputs, checks)

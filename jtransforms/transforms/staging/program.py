@@ -196,6 +196,13 @@ class Program:
             or any(isinstance(constant, Tracer) for _, constant in self._constants)
             or any(capture.storage.trace != EAGER for capture in self.captures)
         )
+        #: Whether running it is just calling `compiled`, whose outputs are its results, in order.
+        self.only_computes = (
+            self.is_reusable
+            and not (self.captures or self._guards or self._observed or self.writes or self.tapes)
+            and self.fault is None
+            and self.results == sorted(self.exclusive)
+        )
         self._compiled: dict[bool, Callable[..., Any]] = {}
 
     def _export(self, region: _Tracing, results: Sequence[Value], start: Node) -> list[Value]:

@@ -1,0 +1,68 @@
+"""Repeats an eager call of a program that only computes, without encoding its arguments again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from jtransforms.core import dtypes
+from jtransforms.core.meshes import has_many_devices
+from jtransforms.core.shortcuts import describe
+from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.storage import Storage
+from jtransforms.core.tensor import Tensor, handle
+from jtransforms.transforms.staging.encoding import Decoder
+from jtransforms.transforms.staging.program import Program
+
+_MOST_ENTRIES = 256
+
+
+class DirectCalls:
+    """The programs of one function that capture nothing, write nothing and check nothing."""
+
+    def __init__(self) -> None:
+        self._programs: dict[tuple[Any, ...], Program] = {}
+
+    @staticmethod
+    def _key(
+        args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> tuple[Any, ...] | None:
+        if state.levels or state.recorder or trace_state() != EAGER:
+            return None
+        key = [
+            jax.enable_x64.value,
+            dtypes.get_default_dtype().name,
+            jax.default_matmul_precision.value,
+            state.grad_enabled,
+        ]
+        is_simple = describe((args, kwargs) if kwargs else args, key, tensors)
+        if not is_simple or len({tensor._storage for tensor in tensors}) < len(tensors):
+            return None
+        return (*key, not kwargs)
+
+    def remember(self, args: tuple[Any, ...], kwargs: dict[str, Any], program: Program) -> None:
+        """Note the program of a call that has just run, if later ones like it can go direct."""
+        if program.only_computes and program.notes.only_results and not has_many_devices():
+            if len(self._programs) >= _MOST_ENTRIES:
+                self._programs.clear()
+            if (key := self._key(args, kwargs, [])) is not None:
+                self._programs[key] = program
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return the function's result, or `NotImplemented` to leave the call to the usual path."""
+        tensors: list[Tensor] = []
+        key = self._key(args, kwargs, tensors) if self._programs else None
+        if key is None or (program := self._programs.get(key)) is None:
+            return NotImplemented
+        outputs = program.compiled(False)(*[tensor._storage.value for tensor in tensors])
+        effects = program.notes
+        made = [
+            Storage(x, layout, True, True)
+            for x, layout in zip(outputs, effects.layouts, strict=True)
+        ]
+        if effects.result == len(tensors):
+            return handle(made[0], made[0].layout)
+        return Decoder([tensor._storage for tensor in tensors] + made, (), tensors).tree(
+            effects.result
+        )
