@@ -7,6 +7,7 @@ from jtransforms import extend as extend
 from jtransforms import fft as fft
 from jtransforms import func as func
 from jtransforms import linalg as linalg
+from jtransforms import nested as nested
 from jtransforms import nn as nn
 from jtransforms import return_types as return_types
 from jtransforms import serialization as serialization

@@ -1,0 +1,263 @@
+"""What both layouts share, and how an operator call reaches its handler."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias, TypeVar
+
+from jtransforms.core import devices
+from jtransforms.core.dtypes import DType
+from jtransforms.core.operator import Operator
+from jtransforms.core.tensor import Tensor
+from jtransforms.core.types import Shape, Value
+
+if TYPE_CHECKING:
+    from jtransforms.nested.tables import Table
+
+_signature = functools.cache(inspect.signature)
+
+
+class Call:
+    """One call of an operator that has a nested tensor among its arguments."""
+
+    def __init__(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.name = op.name.rpartition(".")[2]
+
+    @functools.cached_property
+    def _bound(self) -> inspect.BoundArguments:
+        return _signature(self.op.function).bind(*self.args, **self.kwargs)
+
+    def __getitem__(self, name: str) -> Any:
+        """Return an argument, its default, or `None` if there is no such parameter."""
+        parameter = self._bound.signature.parameters.get(name)
+        has_default = parameter is not None and parameter.default is not parameter.empty
+        return self._bound.arguments.get(
+            name, parameter.default if parameter and has_default else None
+        )
+
+    @property
+    def input(self) -> Any:
+        """The first argument."""
+        return self.args[0] if self.args else next(iter(self._bound.arguments.values()))
+
+    def but(self, *input: Any, **changes: Any) -> Call:
+        """Return the call with another first argument, or with other arguments replaced by name."""
+        signature = self._bound.signature
+        arguments: Any = {**self._bound.arguments, **changes}
+        arguments.update(zip(signature.parameters, input, strict=False))
+        bound = inspect.BoundArguments(signature, arguments)
+        return Call(self.op, bound.args, bound.kwargs)
+
+    def tensors(self) -> list[Tensor]:
+        """Return the tensors among the arguments, in order."""
+        return list(_tensors_in((*self.args, *self.kwargs.values())))
+
+    def nested(self) -> list[Any]:
+        """Return the nested tensors among the arguments, in order."""
+        return [tensor for tensor in self.tensors() if isinstance(tensor, NestedTensor)]
+
+    def converted(self, convert: Callable[[Any], Any]) -> Call:
+        """Return the call with each tensor replaced, in order."""
+
+        def each(argument: Any) -> Any:
+            if type(argument) in (list, tuple):
+                return type(argument)(map(each, argument))
+            return convert(argument) if isinstance(argument, Tensor) else argument
+
+        args = each(self.args)
+        return Call(self.op, args, {name: each(value) for name, value in self.kwargs.items()})
+
+    def run(self) -> Any:
+        """Run the operator's dense definition."""
+        return self.op.function(*self.args, **self.kwargs)
+
+    def refuse(self, detail: str = "") -> NoReturn:
+        """Raise the error for a call that nested tensors do not support."""
+        shapes = " and ".join(tensor._describe() for tensor in self.nested())
+        raise NotImplementedError(
+            f"{self.name}{detail and ' '}{detail} is not supported for a nested tensor of shape "
+            f"{shapes}. Write it for one component, and run that with jt.vmap(function)(nested); or "
+            "convert the tensor with to_padded_tensor or unbind."
+        )
+
+
+def _tensors_in(arguments: Sequence[Any]) -> Iterator[Tensor]:
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif type(argument) in (list, tuple):
+            yield from _tensors_in(argument)
+
+
+def each_result(convert: Callable[[Tensor], Any], result: Any) -> Any:
+    """Convert an operator's result, or each of them, keeping the kind of tuple."""
+    if isinstance(result, Tensor):
+        return convert(result)
+    return getattr(result, "_make", type(result))(map(convert, result))
+
+
+Handler: TypeAlias = Callable[[Call], Any]
+H = TypeVar("H", bound=Handler)
+
+#: By an operator's name, or by a tag in angle brackets for the operators that have none.
+HANDLERS: dict[str, Handler] = {}
+
+
+def handles(*names: str) -> Callable[[H], H]:
+    """Register a handler. A name may leave out `nn.functional.`."""
+
+    def register(handler: H) -> H:
+        for name in names:
+            HANDLERS[name] = HANDLERS[f"nn.functional.{name}"] = handler
+        return handler
+
+    return register
+
+
+def _handler_for(op: Operator) -> Handler | None:
+    tagged = (f"<{tag}>" for tag in ("pointwise", "like", "reduction") if tag in op.tags)
+    return HANDLERS.get(op.name) or HANDLERS.get(next(tagged, ""))
+
+
+class NestedTensor(Tensor):
+    """A batch of tensors that differ in size, packed into one buffer.
+
+    Make one with `jt.nested.nested_tensor` or another constructor of `jt.nested`.
+    """
+
+    __slots__ = ("_buffer",)
+
+    _kind: ClassVar[devices.layout]
+    #: An ordinary tensor, which all components are views of.
+    _buffer: Tensor
+
+    @classmethod
+    def _intercept(cls, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, handler = Call(op, args, kwargs), _handler_for(op)
+        if not all(type(x) is Tensor or isinstance(x, NestedTensor) for x in call.tensors()):
+            return NotImplemented
+        return call.refuse() if handler is None else handler(call)
+
+    def _map(self, name: str, run: Any, leaves: list[Any], dims: list[Any], chunk: Any) -> Any:
+        return _mapping().map_nested(name, run, leaves, dims, chunk)
+
+    def __getattr__(self, name: str) -> Any:
+        # Whatever needs a dense tensor's shape or storage ends up here: those slots stay empty.
+        if name in Tensor.__slots__:
+            raise NotImplementedError(
+                f"this needs a dense tensor, not a nested one of shape {self._describe()}. Run it on "
+                "each component with jt.vmap(function)(nested), or convert the tensor with "
+                "to_padded_tensor, values or unbind."
+            )
+        raise AttributeError(f"'NestedTensor' object has no attribute {name!r}")
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self._buffer.dtype
+
+    @property
+    def is_nested(self) -> bool:
+        """True."""
+        return True
+
+    def stride(self, dim: Any = None) -> NoReturn:
+        """Raise: each component has strides of its own."""
+        raise RuntimeError(
+            f"a nested tensor of shape {self._describe()} has no strides. Ask one of its components."
+        )
+
+    def to_padded_tensor(self, padding: float, output_size: Sequence[int] | None = None) -> Tensor:
+        """Return a dense copy, with `padding` after the end of each component."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        head = f"size={self._describe()}, layout={self._kind}"
+        if not self._is_printable():
+            return f"nested_tensor(<traced>, {head}, dtype={self.dtype})"
+        count = len(self)
+        shown = range(count) if count <= 8 else (0, 1, 2, None, -3, -2, -1)
+        lines = ["..." if i is None else repr(self._component(i % count)) for i in shown]
+        body = "".join("\n  " + line.replace("\n", "\n  ") + "," for line in lines)
+        return f"nested_tensor([{body}{body and chr(10)}], {head})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(repr(self), format_spec)
+
+    def _describe(self) -> str:
+        """Show the shape, with `*` for a ragged dimension."""
+        return f"({', '.join('*' if n is None else str(n) for n in self._regular_sizes())})"
+
+    def _is_printable(self) -> bool:
+        return True
+
+    def _regular_sizes(self) -> tuple[int | None, ...]:
+        """Return the size of each dimension, or `None` for a ragged one."""
+        raise NotImplementedError
+
+    def _with(self, buffer: Tensor) -> Any:
+        """Return the same components of another buffer."""
+        raise NotImplementedError
+
+    def _fit(self, name: str, other: NestedTensor) -> Tensor:
+        """Return the elements of a tensor with equal sizes, placed as in this one's buffer."""
+        raise NotImplementedError
+
+    def _component(self, position: int) -> Tensor:
+        """Return a view of one component."""
+        raise NotImplementedError
+
+    def _shapes(self, action: str) -> Table:
+        """Return the shapes of the components, one a row."""
+        raise NotImplementedError
+
+    def _places(self, action: str) -> Callable[[Table, Shape], Value]:
+        """Return a function that finds components of one shape, for `_take` and `_put`."""
+        raise NotImplementedError
+
+    def _take(self, places: Value) -> Tensor:
+        """Return a copy of some components, stacked."""
+        raise NotImplementedError
+
+    def _put(self, places: Value, stacked: Tensor) -> None:
+        """Write back what `_take` gave."""
+        raise NotImplementedError
+
+    def _open(self) -> tuple[Tensor, Any]:
+        return self._buffer, _Shell(self)
+
+
+def _mapping() -> Any:
+    """Return the module for `vmap`, which builds on both layouts and so comes after this one."""
+    from jtransforms.nested import mapping
+
+    return mapping
+
+
+class _Shell:
+    """What a derivative with respect to a nested tensor, or of one, has in common with it."""
+
+    def __init__(self, like: NestedTensor) -> None:
+        self.like = like
+
+    def unflatten(self, children: Sequence[Any]) -> Any:
+        (buffer,) = children
+        if not isinstance(buffer, Tensor):
+            return f"<nested tensor of shape {self.like._describe()}>"
+        if type(buffer) is not Tensor or buffer.shape != self.like._buffer.shape:
+            raise NotImplementedError(
+                f"a Jacobian that involves a nested tensor of shape {self.like._describe()} has no "
+                "layout. Use vjp or jvp, or differentiate its values() or its padded form."
+            )
+        return self.like._with(buffer)
+
+    def fit(self, other: Any) -> Tensor:
+        if type(other) is not type(self.like):
+            raise RuntimeError(
+                f"a tangent or cotangent of a nested tensor of shape {self.like._describe()} must be "
+                f"nested too, with the layout {self.like._kind}. Start from jt.ones_like(nested)."
+            )
+        return self.like._fit("a tangent or cotangent", other)

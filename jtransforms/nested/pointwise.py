@@ -1,0 +1,271 @@
+"""Operators that treat each element alone, and those that read only metadata."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jtransforms.core import access, checks, devices, dtypes
+from jtransforms.core.tensor import Tensor
+from jtransforms.nested import tables
+from jtransforms.nested.base import Call, NestedTensor, each_result, handles
+from jtransforms.nested.construction import to_jagged, to_strided
+from jtransforms.nested.jagged import JaggedTensor
+from jtransforms.nested.mapping import broadcast_by_component, nested_like, with_batch
+from jtransforms.nested.rows import may_be_tracked, take_rows
+from jtransforms.nested.strided import StridedTensor
+
+_FORMATS = (None, devices.memory_format.preserve_format, devices.memory_format.contiguous_format)
+
+
+def is_packable(call: Call) -> bool:
+    """Return whether all nested operands are ragged in the same one dimension, and no other."""
+    ragged = {
+        tuple(dim for dim, size in enumerate(x._regular_sizes()) if size is None)
+        for x in call.nested()
+    }
+    return len(ragged) == 1 and len(ragged.pop()) == 1
+
+
+def as_jagged(call: Call) -> Call:
+    """Return a call that `is_packable` with jagged operands only."""
+    return call.converted(lambda x: to_jagged(x) if isinstance(x, StridedTensor) else x)
+
+
+def in_layout_of(call: Call, result: Any) -> Any:
+    """Give nested results the layout of a call's first nested operand."""
+    if isinstance(call.nested()[0], JaggedTensor):
+        return result
+    return each_result(lambda x: to_strided(x) if isinstance(x, JaggedTensor) else x, result)
+
+
+def _is_in_place(call: Call) -> bool:
+    return "inplace" in call.op.tags or ("." in call.op.name and bool(call["inplace"]))
+
+
+def lined_up(call: Call, like: JaggedTensor, dense: Tensor) -> Tensor:
+    """Return a dense operand such that it broadcasts against a jagged tensor's buffer."""
+    axis, has_batch = like._dim - 1, with_batch(call, like.ndim)(dense)
+    back = like.ndim - like._dim
+    if dense.ndim >= back and dense.size(-back) != 1:
+        raise RuntimeError(
+            f"{call.name}: a tensor of shape {tuple(dense.shape)} does not broadcast with a nested "
+            f"tensor of shape {like._describe()}: it must have size 1 in the ragged dimension"
+        )
+    if has_batch and len(dense) != 1:
+        return take_rows(dense.squeeze(like._dim), like._rows.owners()).movedim(0, axis)
+    return dense[0] if has_batch else dense
+
+
+def _on_jagged(call: Call) -> Any:
+    like: JaggedTensor = call.nested()[0]
+    rows, axis, tensors = like._rows, like._dim - 1, call.tensors()
+    is_in_place = _is_in_place(call)
+    # Samplers, integer division and this loss check their operands, padding included.
+    has_checks = (
+        "random" in call.op.tags
+        or call.name == "binary_cross_entropy"
+        or (
+            call.name.rstrip("_") in ("div", "floor_divide", "remainder", "fmod")
+            and all(x.dtype.category < dtypes.FLOATING for x in tensors)
+        )
+    )
+    is_shared = False
+
+    def prepared(x: Tensor) -> Tensor:
+        nonlocal is_shared
+        if isinstance(x, JaggedTensor):
+            x = x._placed_as(call.name, rows)
+        else:
+            x = lined_up(call, like, x)
+            if x.ndim < like.ndim - like._dim or x.size(like._dim - like.ndim) != rows.capacity:
+                is_shared |= may_be_tracked(x)
+                return x
+        return rows.masked(x, 1, axis) if has_checks else rows.guarded(x, axis)
+
+    dense = call.converted(prepared)
+    if is_shared:  # its derivative sums over all rows, so the slope must be finite in the padding
+        has_rows = lambda x: x.ndim == like.ndim - 1 and x.size(axis) == rows.capacity
+        dense = dense.converted(lambda x: rows.harmless(x, axis) if has_rows(x) else x)
+    if not is_in_place:
+        result = dense.run()
+        return (
+            like
+            if result is dense.input and call.input is like
+            else each_result(like._with, result)
+        )
+    changed = dense.but(dense.input.clone()).run()
+    like._buffer.copy_(rows.masked(changed, like._buffer, axis))
+    return like
+
+
+def _on_strided(call: Call) -> Any:
+    """Run an operator on the elements of strided tensors of equal sizes, and on scalars."""
+    like: StridedTensor = call.nested()[0]
+    dense = call.converted(lambda x: x._elements() if isinstance(x, StridedTensor) else x)
+    result = dense.run()
+    is_same = result is dense.input and call.input is like
+    return like if is_same else each_result(like._holding, result)
+
+
+def _check_broadcast(call: Call) -> None:
+    """Refuse sizes that would broadcast for some components only."""
+    first, *others = call.nested()
+    for other in others:
+        if len(other) != len(first):
+            raise RuntimeError(
+                f"{call.name}: the nested tensors have {len(first)} and {len(other)} components"
+            )
+        mine, theirs = first._shapes(call.name), other._shapes(call.name)
+        differs = (mine != theirs) & (mine != 1).any(0) & (theirs != 1).any(0)
+        if differs.any():
+            position = int(differs.any(1).argmax())
+            raise RuntimeError(
+                f"{call.name}: the nested tensors differ in the shape of component {position}: "
+                f"{tuple(mine[position].tolist())} and {tuple(theirs[position].tolist())}"
+            )
+
+
+@handles("<pointwise>", "frexp")
+def pointwise(call: Call) -> Any:
+    """Run an operator that treats each element alone."""
+    like, *others = call.nested()
+    is_in_place = _is_in_place(call)
+    if "view" in call.op.tags:
+        return call.refuse() if is_in_place else _on_buffer(call)
+    if is_in_place and call.input is not like:
+        call.refuse("into a dense tensor")
+    if any(other.ndim != like.ndim for other in others):
+        shapes = " and ".join(x._describe() for x in call.nested())
+        raise RuntimeError(f"{call.name}: nested tensors need equal ranks, got shapes {shapes}")
+    if call.name == "copy_" and others and _is_same_view(like, others[0]):
+        return like
+    kinds = set(map(type, call.nested()))
+    if kinds == {StridedTensor} and (not is_in_place or like._geometry.is_contiguous):
+        is_equal = all(other._geometry.sizes == like._geometry.sizes for other in others)
+        if is_equal and all(x.is_nested or not x.ndim for x in call.tensors()):
+            return _on_strided(call)
+    if is_packable(call) and (not is_in_place or isinstance(like, JaggedTensor)):
+        return in_layout_of(call, _on_jagged(as_jagged(call)))
+    _check_broadcast(call)
+    for dense in call.tensors():
+        sizes = zip(
+            like._regular_sizes()[::-1], () if dense.is_nested else dense.shape[::-1], strict=False
+        )
+        if any(own is None and size != 1 for own, size in sizes):
+            raise RuntimeError(
+                f"{call.name}: a tensor of shape {tuple(dense.shape)} does not broadcast with a nested "
+                f"tensor of shape {like._describe()}: it must have size 1 in each ragged dimension"
+            )
+    result = broadcast_by_component(call, like.ndim)
+    return like if is_in_place else nested_like(like, result)
+
+
+def _is_same_view(first: Any, second: Any) -> bool:
+    """Return whether two handles are certain to show the same elements in the same places."""
+    if type(first) is not type(second) or not first._buffer.is_set_to(second._buffer):
+        return False
+    if isinstance(first, StridedTensor):
+        return bool(first._geometry == second._geometry)
+    return bool(first._dim == second._dim and first._rows.is_same(second._rows))
+
+
+@handles("where")
+def _where(call: Call) -> Any:
+    return call.refuse("without values") if call["input"] is None else pointwise(call)
+
+
+@handles("is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "element_size")
+@handles("Tensor.device", "Tensor.is_cuda", "Tensor.is_cpu", "Tensor.itemsize", "Tensor.grad")
+@handles("Tensor.requires_grad", "Tensor.is_sparse", "result_type", "backward")
+@handles("new_full", "new_zeros", "new_ones", "new_empty", "new_tensor")
+def _on_metadata(call: Call) -> Any:
+    return call.converted(lambda x: x._buffer if isinstance(x, NestedTensor) else x).run()
+
+
+@handles("to", "type_as", "Tensor.data", "Tensor.real", "Tensor.imag", "requires_grad_")
+def _on_buffer(call: Call) -> Any:
+    """Run an operator that maps its first operand, and reads no more than metadata of the rest."""
+    input, result = call.input, _on_metadata(call)
+    if not isinstance(input, NestedTensor):
+        return result
+    return input if result is input._buffer else input._with(result)
+
+
+@handles("<like>", "clone")
+def _like(call: Call) -> Any:
+    input, format = call.input, call.kwargs.get("memory_format")
+    if format not in _FORMATS or call.kwargs.get("layout") not in (None, input._kind):
+        call.refuse("with another layout or memory format")
+    if any(x is not input for x in call.nested()):
+        call.refuse()
+    kwargs = {name: value for name, value in call.kwargs.items() if name != "layout"}
+    call = Call(call.op, call.args, kwargs)
+    if isinstance(input, StridedTensor):
+        return input._holding(
+            call.converted(lambda x: input._elements() if x is input else x).run()
+        )
+    source = input._packed() if format is _FORMATS[-1] else input
+    return source._with(call.converted(lambda x: source._buffer if x is input else x).run())
+
+
+@handles("Tensor.layout")
+def _layout(call: Call) -> Any:
+    return call.input._kind
+
+
+@handles("values", "_values")
+def _values(call: Call) -> Any:
+    return call.input._shown()
+
+
+@handles("numel", "Tensor.nbytes")
+def _numel(call: Call) -> Any:
+    input = call.input
+    if isinstance(input, StridedTensor):
+        count = input._geometry.numel
+    else:
+        count = tables.fact("numel()", lambda sizes: int(sizes.sum()), input._rows.sizes())
+        for size in input._regular_sizes()[1:]:
+            count *= 1 if size is None else size
+    return count if call.name == "numel" else count * input.dtype.itemsize
+
+
+@handles("is_contiguous")
+def _is_contiguous(call: Call) -> Any:
+    input = call.input
+    if isinstance(input, StridedTensor):
+        return input._geometry.is_contiguous
+    return input._rows.lengths is None and input._dim == 1 and input._buffer.is_contiguous()
+
+
+@handles("contiguous")
+def _contiguous(call: Call) -> Any:
+    input = call.input
+    if call["memory_format"] not in _FORMATS:
+        call.refuse("with another memory format")
+    if isinstance(input, StridedTensor):
+        return input._packed()
+    packed = input if input._rows.lengths is None else input._packed()
+    return packed if packed._buffer.is_contiguous() else packed._with(packed._buffer.contiguous())
+
+
+@handles("tolist")
+def _tolist(call: Call) -> Any:
+    return [component.tolist() for component in call.input._components()]
+
+
+@handles("equal", "allclose")
+def _compare(call: Call) -> Any:
+    first, second = call.tensors()[:2]
+    if not (first.is_nested and second.is_nested):
+        call.refuse("with a dense tensor")
+    mine, theirs = call.nested()
+    if call.name == "equal" and mine._shapes("equal").tolist() != theirs._shapes("equal").tolist():
+        return False
+    name = {"equal": "eq", "allclose": "isclose"}[call.name]
+    agree = getattr(first, name)(
+        second,
+        *call.args[2:],
+        **{key: value for key, value in call.kwargs.items() if not isinstance(value, Tensor)},
+    ).all()
+    return bool(checks.to_host(access.read(agree), call.name, f"Use {name}(...).all()."))
