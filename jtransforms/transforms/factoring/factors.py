@@ -165,7 +165,7 @@ def picked(factor: Factor, labels: Labels, index: Node, sizes: Sizes) -> Factor:
     return factor
 
 
-def _pick(x: jax.Array, index: jax.Array, shape: Shape, axis: int, stride: int) -> jax.Array:
+def _pick(x: jax.Array, index: jax.Array, shape: Shape, axis: int, stride: int) -> Any:
     return lax.dynamic_index_in_dim(x.reshape(shape), index // stride % shape[axis], axis, False)
 
 
