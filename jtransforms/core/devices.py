@@ -141,7 +141,7 @@ class _Named(enum.Enum):
 
     __str__ = __repr__
 
-    def __reduce_ex__(self, protocol: object) -> str:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return self.name
 
 

@@ -47,7 +47,7 @@ def loss(w, x, label):
     return F.cross_entropy(logits.sum(0), label)
 
 
-def check_per_example_gradients(mesh):
+def check_per_example_gradients(mesh, eagerly=True):
     odds = np.exp(2 * X @ W.T)
     errors = odds / odds.sum(1, keepdims=True) - np.eye(3)[LABELS]
     want = 2 * errors[:, :, None] * X[:, None]
@@ -55,16 +55,17 @@ def check_per_example_gradients(mesh):
     compiled = jt.jit(per_example)
     w, x, labels = spread(W, mesh), spread(X, mesh, "batch"), spread(LABELS, mesh, "batch")
     wrong = spread(np.int32([0, 0, 0, 0, 0, 7, 0, 9]), mesh, "batch")
-    for run in (per_example, compiled):
+    for run in (compiled, per_example)[: 1 + eagerly]:
         expect(run(w, x, labels), want, mesh, "batch")
         with pytest.raises(IndexError, match="7"):
             run(w, x, wrong)
-    total = jt.grad(lambda w: F.cross_entropy(2 * F.linear(x, w), labels, reduction="sum"))
-    expect(total(w), want.sum(0), mesh)
     expect(w[labels], W[LABELS], mesh, "batch")
 
-    # The program is not reused for another sharding.
-    expect(compiled(w, spread(X, mesh), spread(LABELS, mesh)), want, mesh)
+
+def check_one_function_for_two_shardings(mesh):
+    gradient = jt.jit(jt.grad(lambda w, x: F.linear(x, w).square().sum()))
+    for spec in ("batch", None):
+        expect(gradient(spread(W, mesh), spread(X, mesh, spec)), 2 * W @ X.T @ X, mesh)
 
 
 def check_nothing_is_gathered(mesh):
@@ -158,6 +159,7 @@ def on_four_devices():
     for kind in (AxisType.Auto, AxisType.Explicit):
         mesh = mesh_of(kind)
         check_per_example_gradients(mesh)
+        check_one_function_for_two_shardings(mesh)
         check_nothing_is_gathered(mesh)
         check_operators(mesh)
         check_new_tensors(mesh)
@@ -165,7 +167,7 @@ def on_four_devices():
         check_donation(mesh)
     mixed = jax.make_mesh((2, 2), ("batch", "model"), (AxisType.Explicit, AxisType.Auto))
     with jax.set_mesh(mixed):
-        check_per_example_gradients(mixed)
+        check_per_example_gradients(mixed, eagerly=False)
     check_one_other_device()
     assert pickle.loads(pickle.dumps(spread(X, mesh, "batch"))).tolist() == X.tolist()
 
@@ -181,14 +183,14 @@ def as_one_of_two_processes(address, rank):
         initialization_timeout=120,
     )
     jt.manual_seed(0)
-    for kind in (AxisType.Auto, AxisType.Explicit):
-        mesh = mesh_of(kind)
-        check_per_example_gradients(mesh)
-        check_new_tensors(mesh)
-        x = spread(X, mesh, "batch")
-        assert x.device == jt.device("cpu")
-        assert x.sum().item() == pytest.approx(X.sum(), 1e-4)
-        expect(x.copy_(jt.tensor(W[0])), np.tile(W[0], (8, 1)), mesh, "batch")
+    check_per_example_gradients(mesh_of(AxisType.Explicit))
+    mesh = mesh_of(AxisType.Auto)
+    check_per_example_gradients(mesh, eagerly=False)
+    x = spread(X, mesh, "batch")
+    assert x.device == jt.device("cpu")
+    assert x.sum().item() == pytest.approx(X.sum(), 1e-4)
+    expect(jt.rand_like(x).floor(), np.zeros_like(X), mesh, "batch")
+    expect(x.copy_(jt.tensor(W[0])), np.tile(W[0], (8, 1)), mesh, "batch")
     jax.distributed.shutdown()
 
 

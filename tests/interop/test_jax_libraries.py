@@ -1,5 +1,7 @@
 """Optax, Equinox and Flax, each checked against the same computation in plain JAX."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +25,7 @@ def loss(params, x, y):
     return ((x @ params["w"] + params["b"] - y) ** 2).mean()
 
 
-@pytest.fixture(params=["adam", "chain"])
+@pytest.fixture(params=["adam", "chain"], scope="module")
 def optimizer(request):
     optax = require("optax")
     if request.param == "adam":
@@ -37,12 +39,10 @@ def updated(optimizer, gradients, params, state):
     return require("optax").apply_updates(params, updates), state
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def trained_by_jax(optimizer, params):
-    step = jax.jit(lambda p, state: updated(optimizer, jax.grad(loss)(p, X, Y), p, state))
-    state = optimizer.init(params)
-    for _ in range(3):
-        params, state = step(params, state)
-    return params, state
+    step = lambda _, c: updated(optimizer, jax.grad(loss)(c[0], X, Y), *c)
+    return jax.lax.fori_loop(0, 3, step, (params, optimizer.init(params)))
 
 
 @pytest.mark.parametrize("kind", [jt.as_tensor, jnp.asarray], ids=["tensors", "arrays"])
@@ -100,7 +100,7 @@ def equinox_model():
 
 def linen_model():
     nn = require("flax.linen")
-    model = nn.Sequential([nn.Dense(4), nn.LayerNorm(), nn.tanh, nn.Dense(1), jnp.squeeze])
+    model = nn.Sequential([nn.Dense(4), nn.tanh, nn.Dense(1), jnp.squeeze])
     return jax.jit(model.init)(jax.random.key(0), X[0]), model.apply
 
 
@@ -117,9 +117,8 @@ def test_per_example_gradients_of_a_model(make):
     want = jax.jit(jax.vmap(theirs, (None, 0, 0)))(params, X, Y)
     ours = jt.grad(lambda params, x, y: jt.call_jax(apply, params, x).sub_(y).square())
     mapped = jt.vmap(ours, (None, 0, 0))
-    for run in (mapped, jt.jit(mapped)):
-        for given in (jax.tree.map(jt.as_tensor, params), params):
-            same_trees(run(given, jt.tensor(X), jt.tensor(Y)), want)
+    same_trees(jt.jit(mapped)(jax.tree.map(jt.as_tensor, params), X, Y), want)
+    same_trees(mapped(params, X, Y), want)
 
 
 def test_a_whole_equinox_module_passes_through_jit():

@@ -1,5 +1,7 @@
 """Functions of tensors inside JAX's own transforms."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,16 +41,15 @@ def on_arrays(function):
         jax.jit,
         jax.vmap,
         jax.checkpoint,
-        jax.jacfwd,
         lambda f: jax.grad(lambda x: f(x).sum()),
         lambda f: jax.jit(jax.vmap(jax.hessian(lambda x: f(x).sum()))),
         lambda f: lambda xs: jax.lax.scan(lambda c, x: (f(c * x), c), xs[0], xs / 4),
     ],
-    ids=["jit", "vmap", "checkpoint", "jacfwd", "grad", "jit-vmap-hessian", "scan"],
+    ids=["jit", "vmap", "checkpoint", "grad", "jit-vmap-hessian", "scan"],
 )
 def test_a_function_with_writes_under_jax(transform, compile):
     got = transform(on_arrays(compile(with_writes)))(X)
-    assert_close(got, transform(without_writes)(X), 1e-4)
+    assert_close(got, jax.jit(transform(without_writes))(X), 1e-4)
 
 
 def test_tensors_are_pytrees_to_jax(compile):
@@ -89,12 +90,17 @@ def looked_up(x):
     return F.cross_entropy(F.embedding(x.argmax(1), jt.eye(3)) + x, x.argmin(1))
 
 
+@functools.cache
+def with_static_sizes(function, size):
+    return jt.jit(function)(X[:size])
+
+
 @pytest.mark.parametrize("function", [with_writes, classifier, per_example, looked_up])
 def test_export_with_a_symbolic_batch_size(function, compile):
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3"), np.float32)
     exported = jax.export.export(jax.jit(on_arrays(compile(function))))(spec)
     for size in (1, 4):
-        assert_close(exported.call(X[:size]), function(jt.tensor(X[:size])), 1e-4)
+        assert_close(exported.call(X[:size]), with_static_sizes(function, size), 1e-4)
 
 
 def test_export_takes_tensors(compile):

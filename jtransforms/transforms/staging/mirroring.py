@@ -24,7 +24,7 @@ def mirrored(form: Form, encoder: Encoder) -> Form:
     def outline(form: Form) -> Hashable:
         """Return the containers and shapes of a tree of floats, and `None` for any other tree."""
         if type(form) is int or form[0] == "array":
-            leaf = storages[form].layout if type(form) is int else encoder.values[form[1]]
+            leaf: Any = storages[form].layout if type(form) is int else encoder.values[form[1]]
             shape, dtype = leaf.shape, getattr(leaf.dtype, "dtype", leaf.dtype)
         elif form[0] == "view":
             shape, dtype = form[5][0], form[5][2].dtype
