@@ -72,8 +72,9 @@ class Selection(Tensor):
         raise RuntimeError(
             f"{action} is not possible for a selection of shape {self._sizes()}: its size depends "
             "on the data, since the mask or the slice bounds are batched or traced. It supports "
-            "pointwise operators, reductions, and assignment through a mask. Otherwise keep the "
-            "full shape with jt.where(mask, x, other), or use narrow for a slice of fixed length."
+            "operators that treat each entry alone, reductions, and assignment through a mask. "
+            "Otherwise keep the full shape with jt.where(mask, x, other), or use narrow "
+            "for a slice of fixed length."
         )
 
     def __getattr__(self, name: str) -> Any:

@@ -20,7 +20,7 @@ from jtransforms.ops.selection import HANDLERS, Selection, pointwise, refuse
 _signature = functools.cache(inspect.signature)
 
 
-def _options(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def options_of(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return every argument of a call by name, in order."""
     bound = _signature(op.function).bind(*args, **kwargs)
     bound.apply_defaults()
@@ -165,7 +165,7 @@ _ACROSS_SELECTED: dict[str, Callable[[_Reduction], Any]] = {
 
 
 def _reduce(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    options = _options(op, args, kwargs)
+    options = options_of(op, args, kwargs)
     if any(isinstance(options.get(name), Tensor) for name in ("dim", "other")):  # max(x, y)
         return pointwise(op, args, kwargs)
     call = _Reduction(op, options)
@@ -180,7 +180,7 @@ def _reduce(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _loss_options(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    options = _options(op, args, kwargs)
+    options = options_of(op, args, kwargs)
     is_legacy = options.get("size_average") is not None or options.get("reduce") is not None
     if is_legacy or options["reduction"] not in ("none", "sum", "mean"):
         refuse(op, args, kwargs)

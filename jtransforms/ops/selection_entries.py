@@ -1,0 +1,167 @@
+"""Operators that treat each entry of a deferred selection alone, and selections used as indices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jtransforms.core import dtypes, shapes
+from jtransforms.core.apply import copied
+from jtransforms.core.operator import Operator
+from jtransforms.core.tensor import Tensor
+from jtransforms.ops.selection import HANDLERS, Mask, Selection, refuse
+from jtransforms.ops.selection_reductions import options_of
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+def _split(op: Operator, args: Args, kwargs: Kwargs) -> tuple[Selection, Kwargs]:
+    """Return the first argument, which must be the only selection, and the others by name."""
+    options = options_of(op, args, kwargs)
+    input = options.pop(next(iter(options)))
+    if not isinstance(input, Selection) or any(isinstance(x, Selection) for x in options.values()):
+        refuse(op, args, kwargs)
+    return input, options
+
+
+def _aligned(op: Operator, operands: Any, filler: int) -> tuple[Selection, list[Tensor]]:
+    """Return the first of some selections of one form, and all their entries at its places."""
+    first = operands[0]
+    for x in operands:
+        if not isinstance(x, Selection) or (x.ndim, x._dim) != (first.ndim, first._dim):
+            refuse(op, (operands,), {})
+    return first, [x._moved_to(op.name, first._mask)._filled(filler) for x in operands]
+
+
+def _along_another_dim(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    input, options = _split(op, args, kwargs)
+    if options["dim"] is None or input._dim in shapes.wrap_dims(options["dim"], input.ndim):
+        refuse(op, args, kwargs)
+    return Selection(op.function(input._filled(), **options), input._dim, input._mask)
+
+
+def _on_features(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Run a product with a shared matrix or vector, or a normalisation of the last dimensions."""
+    input, options = _split(op, args, kwargs)
+    count = len(shapes.as_ints(options.get("normalized_shape", 1)))
+    is_batched = "matmul" in op.name and options["other"].ndim > 2
+    is_per_row = op.name.endswith("linear") and getattr(options["bias"], "ndim", 0) > 1
+    if input._dim >= input.ndim - count or is_batched or is_per_row:
+        refuse(op, args, kwargs)
+    return Selection(op.function(input._filled(), **options), input._dim, input._mask)
+
+
+def _unsqueeze(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    input, options = _split(op, args, kwargs)
+    is_before = shapes.wrap_dim(options["dim"], input.ndim + 1) <= input._dim
+    return Selection(op.function(input._full, **options), input._dim + is_before, input._mask)
+
+
+def _squeeze(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    input = args[0] if args else kwargs["input"]
+    given = args[1:] or kwargs.get("dim")
+    dims = () if given is None else shapes.wrap_dims(shapes.as_ints(given), input.ndim)
+    if not dims or input._dim in dims:  # whether that dimension goes would depend on the data
+        refuse(op, args, kwargs)
+    gone = sum(dim < input._dim and input._full.shape[dim] == 1 for dim in dims)
+    return Selection(input._full.squeeze(dims), input._dim - gone, input._mask)
+
+
+def _reshape(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Run a reshape to `(-1, ...)` that keeps each entry of the first dimension whole."""
+    input, *sizes = args or [None]
+    if kwargs or not isinstance(input, Selection) or isinstance(sizes[0], dtypes.DType):
+        refuse(op, args, kwargs)
+    shape = shapes.as_ints(sizes)
+    result = op.function(input._full, shape) if shape[:1] == (-1,) else None
+    if input._dim or result is None or len(result) != len(input._full):
+        refuse(op, args, kwargs)
+    return Selection(result, 0, input._mask)
+
+
+def _join(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    options = options_of(op, args, kwargs)
+    first, entries = _aligned(op, options["tensors"], 1)
+    is_stack = op.name == "stack"
+    dim = shapes.wrap_dim(options["dim"], first.ndim + is_stack)
+    if dim == first._dim and not is_stack:
+        refuse(op, args, kwargs)
+    place = first._dim + (is_stack and dim <= first._dim)
+    return Selection(op.function(entries, dim), place, first._mask)
+
+
+def _is_basic(entry: Any) -> bool:
+    if isinstance(entry, slice):
+        return not any(isinstance(x, Tensor) for x in (entry.start, entry.stop, entry.step))
+    return entry is None or entry is Ellipsis or type(entry) is int
+
+
+def _subscripted(input: Selection, index: Args) -> Selection:
+    """Index a selection with integers, slices and `None`, keeping all its entries."""
+    if not all(map(_is_basic, index)):
+        input._refuse("Indexing with a tensor or a list")
+    result = input._full[index]
+    skipped = input.ndim - sum(entry is not None and entry is not Ellipsis for entry in index)
+    source = place = 0
+    for entry in index:
+        for step in [slice(None)] * skipped if entry is Ellipsis else [entry]:
+            if step is not None and source == input._dim:
+                if step != slice(None):
+                    input._refuse("Indexing the selected dimension")
+                return Selection(result, place, input._mask)
+            source, place = source + (step is not None), place + (type(step) is not int)
+    return Selection(result, place + input._dim - source, input._mask)
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype in (dtypes.bool, dtypes.uint8)
+
+
+def _getitem(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    input, index = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
+    if not any(isinstance(entry, Selection) for entry in index):
+        return _subscripted(input, index) if isinstance(input, Selection) else refuse(op, args, {})
+    first, entries = _aligned(op, index, 0)
+    if not isinstance(input, Selection) and not any(map(_is_mask, entries)):
+        return Selection(input[tuple(entries)], first._dim, first._mask)
+    is_filter = len(index) == first.ndim == 1 and first.dtype is dtypes.bool
+    if not is_filter or not isinstance(input, Selection) or input._dim:
+        refuse(op, args, kwargs)
+    narrower = first._moved_to(op.name, input._mask)._filled(False)
+    return Selection(copied(input._full), 0, Mask.of(narrower))
+
+
+def _look_up(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    input, options = _split(op, args, kwargs)
+    if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
+        refuse(op, args, kwargs)  # the unselected entries would count as uses of row 0
+    if options.get("num_classes") == -1:
+        refuse(op, args, kwargs)
+    return Selection(op.function(input._filled(0), **options), input._dim, input._mask)
+
+
+def _index_add(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    options = options_of(op, args, kwargs)
+    input, index, source = options["input"], options["index"], options["source"]
+    if [isinstance(x, Selection) for x in (input, index, source)] != [False, True, True]:
+        refuse(op, args, kwargs)
+    if source._dim != shapes.wrap_dim(options["dim"], source.ndim):
+        refuse(op, args, kwargs)
+    options.update(index=index._filled(0), source=source._moved_to(op.name, index._mask)._filled(0))
+    return op.function(**options)
+
+
+HANDLERS.update(
+    unsqueeze=_unsqueeze, squeeze=_squeeze, view=_reshape, reshape=_reshape, cat=_join, stack=_join,
+    index_add=_index_add, index_add_=_index_add, __getitem__=_getitem,
+)  # fmt: skip
+for _name in ("softmax", "log_softmax", "cumsum", "cumprod"):
+    HANDLERS[_name] = _along_another_dim
+for _name in ("softmax", "log_softmax", "normalize"):
+    HANDLERS[f"nn.functional.{_name}"] = _along_another_dim
+for _name in ("matmul", "mm", "mv"):
+    HANDLERS[_name] = _on_features
+for _name in ("linear", "layer_norm", "rms_norm"):
+    HANDLERS[f"nn.functional.{_name}"] = _on_features
+for _name in ("embedding", "one_hot"):
+    HANDLERS[f"nn.functional.{_name}"] = _look_up
