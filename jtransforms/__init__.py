@@ -9,6 +9,7 @@ from jtransforms import func as func
 from jtransforms import linalg as linalg
 from jtransforms import nested as nested
 from jtransforms import nn as nn
+from jtransforms import random as random
 from jtransforms import return_types as return_types
 from jtransforms import serialization as serialization
 from jtransforms import special as special
@@ -35,12 +36,14 @@ from jtransforms.ops.gathering import *
 from jtransforms.ops.gaussian import *
 from jtransforms.ops.indexing import *
 from jtransforms.ops.joining import *
+from jtransforms.ops.legacy import *
 from jtransforms.ops.linalg.top_level import *
 from jtransforms.ops.logical import *
 from jtransforms.ops.nn.recurrent import *
 from jtransforms.ops.nn.spatial_names import *
 from jtransforms.ops.nn.top_level import *
 from jtransforms.ops.powers import *
+from jtransforms.ops.printing import set_printoptions as set_printoptions
 from jtransforms.ops.products import *
 from jtransforms.ops.random.generator import *
 from jtransforms.ops.random.sampling import *

@@ -22,6 +22,7 @@ families.variadic_bdims(
     determinants.slogdet_p,
     factorizations.cholesky_info_p,
     factorizations.cholesky_p,
+    factorizations.householder_product_p,
     factorizations.lu_factor_p,
     factorizations.lu_unpack_p,
     factorizations.qr_p,

@@ -38,9 +38,6 @@ class Tensor(Methods):
     #: JAX's trace state when this handle was made.
     _origin: Any
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError("use jt.tensor(data) or a factory such as jt.zeros(size) to make a Tensor")
-
     def __hash__(self) -> builtins.int:
         return id(self)
 

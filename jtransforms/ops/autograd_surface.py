@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from jtransforms.core import access, history
+from jtransforms.core.autodiff import TensorWrapper
 from jtransforms.core.devices import NO_AUTOGRAD
 from jtransforms.core.operator import attribute, operator
+from jtransforms.core.primitive import wrappers
 from jtransforms.core.tensor import Tensor
 
 
@@ -26,6 +28,15 @@ def _set_requires_grad(input: Tensor, requires_grad: bool) -> None:
 def _requires_grad(input: Tensor) -> bool:
     """Whether a running `grad` or `vjp` is tracking the tensor."""
     return history.is_tracked(access.read(input), history.reverse_levels)
+
+
+@attribute("is_leaf")
+def _is_leaf(input: Tensor) -> bool:
+    """Whether the tensor is a constant for `grad` and `vjp`, or an input of the innermost."""
+    for wrapper in wrappers(access.read(input)):
+        if isinstance(wrapper, TensorWrapper) and history.reverse_levels(wrapper.level):
+            return wrapper.history[0].backward is None
+    return True
 
 
 @attribute("grad")

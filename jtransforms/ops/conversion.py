@@ -81,12 +81,6 @@ for _name, _dtype in {
     _conversion(_name, _dtype)
 
 
-@operator(name="type", tags=("pointwise",))
-def type_(input: Tensor, dtype: DType, non_blocking: bool = False) -> Tensor:
-    """Convert to a dtype."""
-    return to(input, dtype=dtype)
-
-
 @operator()
 def type_as(input: Tensor, other: Tensor) -> Tensor:
     """Convert to the dtype of `other`."""

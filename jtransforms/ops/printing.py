@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, TextIO
 
 import numpy as np
@@ -15,6 +16,31 @@ from jtransforms.core.pytree import pending_leaf
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
 
+_PROFILES: dict[str, dict[str, Any]] = {
+    "default": {"precision": 4, "threshold": 1000, "edgeitems": 3, "max_line_width": 80},
+    "short": {"precision": 2, "threshold": 1000, "edgeitems": 2, "max_line_width": 80},
+    "full": {"precision": 4, "threshold": sys.maxsize, "edgeitems": 3, "max_line_width": 80},
+}
+_options = dict(_PROFILES["default"])
+
+
+def set_printoptions(
+    precision: int | None = None,
+    threshold: float | None = None,
+    edgeitems: int | None = None,
+    linewidth: int | None = None,
+    profile: str | None = None,
+    sci_mode: bool | None = None,
+) -> None:
+    """Set how tensors print. `profile` is "default", "short" or "full", and the rest override it."""
+    if profile is not None and profile not in _PROFILES:
+        raise ValueError(f"set_printoptions: profile is one of {list(_PROFILES)}, got {profile!r}")
+    given = zip(_PROFILES["default"], (precision, threshold, edgeitems, linewidth), strict=True)
+    _options.update(_PROFILES.get(profile or "", {}))
+    _options.update({name: option for name, option in given if option is not None})
+    scientific = {"float_kind": f"{{:.{_options['precision']}e}}".format} if sci_mode else None
+    _options.update(suppress_small=sci_mode is False, formatter=scientific)
+
 
 def _show_array(array: Value) -> str:
     dtype = dtypes.from_numpy(array.dtype)
@@ -23,7 +49,7 @@ def _show_array(array: Value) -> str:
     host = checks.to_host(array, "", "")
     shown = host.astype(np.float32) if dtype is dtypes.bfloat16 else host
     text = np.array2string(
-        shown, precision=4, separator=", ", prefix="tensor(", floatmode="maxprec_equal"
+        shown, separator=", ", prefix="tensor(", floatmode="maxprec_equal", **_options
     )
     size = f", size={host.shape}" if not host.size and host.ndim != 1 else ""
     is_default = dtype is dtypes.default_for(dtype.category)

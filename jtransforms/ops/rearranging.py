@@ -153,6 +153,11 @@ def flip(input: Tensor, *which: Dims, dims: Dims | None = None) -> Tensor:
     return wrap(result, strides, owned=is_new)
 
 
+@operator(name="__reversed__")
+def _reversed(input: Tensor) -> Tensor:
+    return flip(input, 0) if input.ndim else input
+
+
 def _check_rank(name: str, input: Tensor, rank: int) -> None:
     if input.ndim < rank:
         raise RuntimeError(f"{name}: the input must be >= {rank}-d, got shape {tuple(input.shape)}")

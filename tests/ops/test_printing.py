@@ -36,3 +36,10 @@ def test_dump_shows_levels_and_dead_wrappers(capsys):
 def test_debug_unwrap_takes_off_one_wrapper_or_all():
     look = lambda v: [tuple(jt.func.debug_unwrap(v, recurse=r).shape) for r in (False, True)]
     assert inside(lambda f: jt.vmap(jt.vmap(f)), jt.ones(2, 3, 4), look) == [(3, 4), (2, 3, 4)]
+
+
+def test_print_options_last_until_a_profile_resets_them():
+    jt.set_printoptions(precision=1, sci_mode=True)
+    shown = repr(jt.tensor([0.123]))
+    jt.set_printoptions(profile="default")
+    assert (shown, repr(jt.tensor([0.123]))) == ("tensor([1.2e-01])", "tensor([0.123])")

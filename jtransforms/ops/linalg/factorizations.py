@@ -26,7 +26,15 @@ from jtransforms.ops.linalg.common import (
     split_derivatives,
 )
 
-__all__ = ["cholesky", "cholesky_ex", "lu", "lu_factor", "lu_factor_ex", "qr"]
+__all__ = [
+    "cholesky",
+    "cholesky_ex",
+    "householder_product",
+    "lu",
+    "lu_factor",
+    "lu_factor_ex",
+    "qr",
+]
 
 
 class CholeskyResult(NamedTuple):
@@ -172,6 +180,35 @@ def qr(A: Tensor, mode: str = "reduced") -> QRResult:
         raise RuntimeError(f"linalg.qr: mode must be 'reduced', 'complete' or 'r', got {mode!r}")
     q, r = apply_many(qr_p, A, complete=mode == "complete")
     return QRResult(A.new_zeros(0) if mode == "r" else column_major(q), column_major(r))
+
+
+@primitive("householder_product")
+def householder_product_p(a: jax.Array, tau: jax.Array) -> jax.Array:
+    # JAX's own operator has no derivative.
+    first = jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=a.dtype), a.shape)
+    vectors = (jnp.tril(a, -1) + first)[..., None, : tau.shape[-1]]
+
+    def reflect(q: jax.Array, reflector: Any) -> tuple[jax.Array, None]:
+        v, scale = reflector
+        return q - scale[..., None, None] * v * mm(adjoint(v), q), None
+
+    reflectors = jnp.moveaxis(vectors, -1, 0), jnp.moveaxis(tau, -1, 0)
+    product: jax.Array = jax.lax.scan(reflect, first, reflectors, reverse=True)[0]
+    return product
+
+
+@operator(namespace="linalg")
+def householder_product(input: Tensor, tau: Tensor) -> Tensor:
+    """Return the first columns of the product of the reflectors below the diagonal of `input`."""
+    check_matrix("linalg.householder_product", input)
+    *batch, rows, columns = input.shape
+    fits = tau.ndim and list(tau.shape[:-1]) == batch and rows >= columns >= tau.shape[-1]
+    if not fits or tau.dtype != input.dtype:
+        raise RuntimeError(
+            "linalg.householder_product: expected shapes (*, m, n) and (*, k) with m >= n >= k, and "
+            f"one dtype; got {tuple(input.shape)} of {input.dtype}, {tuple(tau.shape)} of {tau.dtype}"
+        )
+    return column_major(apply(householder_product_p, input, tau))
 
 
 def first_zero_pivot(factors: jax.Array) -> jax.Array:

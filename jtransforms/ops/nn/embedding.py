@@ -93,8 +93,9 @@ def embedding(
     """Look up the rows of `weight` that `input` names.
 
     Row `padding_idx` gets no gradient. With `max_norm`, longer rows are first shortened in place.
-    `sparse` asks for the same gradient in another layout; tensors here are always dense.
     """
+    if sparse:
+        raise NotImplementedError("embedding: there are no sparse gradients; leave sparse False")
     padding = _padding_row("embedding", padding_idx, weight)
     check_integers("embedding", "indices", input)
     count = weight.shape[0]
@@ -192,7 +193,7 @@ def embedding_bag(
     check_shape(name, "per_sample_weights", per_sample_weights, input.shape)
     padding, dtype = _padding_row(name, padding_idx, weight), floating(name, weight)
     bags = _bag_count(input, offsets, include_last_offset)
-    rows = embedding(input, weight, None, max_norm, norm_type, scale_grad_by_freq)
+    rows = embedding(input, weight, None, max_norm, norm_type, scale_grad_by_freq, sparse)
     operands = input, offsets, padding, rows, per_sample_weights
     return bag_reduce_p.on(*operands, dtype=dtype, bags=bags, mode=mode)
 

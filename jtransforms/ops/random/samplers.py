@@ -163,6 +163,11 @@ def poisson(key: jax.Array, shape: Shape, dtype: Any, rate: jax.Array) -> jax.Ar
     )
 
 
+@Sampler
+def binomial(key: jax.Array, shape: Shape, dtype: Any, count: Any, p: Any) -> jax.Array:
+    return jax.random.binomial(key, count, p, shape, _wide(dtype))
+
+
 def _below(key: jax.Array, shape: Shape, largest: jax.Array) -> jax.Array:
     """Draw words up to `largest` by rejection. A remainder alone favours the small ones."""
     span = jnp.maximum(largest + 1, 1)  # 1 if every word is allowed, so that none is rejected

@@ -24,8 +24,8 @@ from jtransforms.ops.random.parameters import (
 )
 
 __all__ = [
-    "bernoulli", "multinomial", "normal", "poisson", "rand", "rand_like", "randint", "randint_like",
-    "randn", "randn_like", "randperm",
+    "bernoulli", "binomial", "multinomial", "normal", "poisson", "rand", "rand_like", "randint",
+    "randint_like", "randn", "randn_like", "randperm",
 ]  # fmt: skip
 
 _factory = operator(method=False, tags=("factory", "random"))
@@ -237,3 +237,12 @@ def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     dtype = inexact("poisson", input.dtype)
     require_all("poisson", input, lambda rate: rate >= 0, "non-negative rates")
     return samplers.poisson.draw("poisson", generator, input.shape, dtype, input)
+
+
+@operator(method=False, tags=("pointwise", "random"))
+def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) -> Tensor:
+    """Draw the number of successes in `count` trials of probability `prob`."""
+    dtype, shape = inexact("binomial", count.dtype), shapes.broadcast(count.shape, prob.shape)
+    require_all("binomial", count, lambda trials: trials >= 0, "non-negative counts")
+    check_probability("binomial", prob)
+    return samplers.binomial.draw("binomial", generator, shape, dtype, count, prob.to(dtype))

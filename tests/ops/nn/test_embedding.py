@@ -48,3 +48,9 @@ def test_one_hot(both_widths):
         jt.vmap(F.one_hot)(INDEX)
     with pytest.raises(RuntimeError, match="smaller than 3"):
         F.one_hot(INDEX, 3)
+
+
+@pytest.mark.parametrize("look_up", [F.embedding, F.embedding_bag])
+def test_sparse_gradients_are_refused(look_up):
+    with pytest.raises(NotImplementedError, match="no sparse gradients"):
+        look_up(INDEX[None], TABLE, sparse=True)

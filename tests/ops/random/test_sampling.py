@@ -103,3 +103,10 @@ def test_bad_arguments_raise_and_draw_nothing(call, message):
     with pytest.raises(RuntimeError, match=message):
         call()
     assert jt.get_rng_state().tolist() == state
+
+
+def test_binomial_draws_have_the_right_moments():
+    jt.random.manual_seed(0)
+    draws = jt.binomial(jt.full((4000, 1), 40.0), jt.tensor([0.0, 0.25, 1.0])).numpy()
+    np.testing.assert_allclose(draws.mean(0), [0, 10, 40], atol=0.2)
+    np.testing.assert_allclose(draws.var(0), [0, 7.5, 0], atol=0.7)
