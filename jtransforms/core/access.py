@@ -75,6 +75,9 @@ def peek(tensor: Tensor) -> Value:
     """Return a tensor's value for immediate use. Unless it is dropped again, call `share`."""
     storage = locate(tensor)
     storage.reads += 1
+    for level in state.levels:
+        if storage in level.pinned:
+            level.reached.setdefault(storage, []).append(tensor._layout)
     value = _replayed(tensor, storage) if tensor._chain or tensor._gate else contents(storage)
     condition = state.condition
     if condition is None or condition is storage.condition or not is_differentiated(value):
@@ -111,13 +114,14 @@ def _replayed(tensor: Tensor, storage: Storage) -> Value:
 
 def share(tensor: Tensor) -> None:
     """Note that a tensor's array may now be held elsewhere, so that no write donates it."""
-    tensor._storage.owned = False
+    storage = tensor._storage
+    (storage if storage.region is state.region else resolve(storage)).owned = False
 
 
 def read(tensor: Tensor) -> Value:
     """Return a tensor's value, to keep."""
     value = peek(tensor)
-    if value is tensor._storage.value or not is_concrete(value):
+    if not is_concrete(value) or value is resolve(tensor._storage).value:
         share(tensor)
     return value
 
@@ -168,6 +172,13 @@ def _chain_for_write(name: str, tensor: Tensor, storage: Storage, is_fill: bool)
             "overlaps itself: several of its elements are one memory location. Call .clone() first."
         )
     return chains.restride(storage.layout, _without_repeats(layout) if is_fill else layout)
+
+
+def check_write(tensor: Tensor, name: str) -> None:
+    """Raise now if no values could be written to a tensor, so that several writes fail as one."""
+    storage = locate(tensor)
+    storage.check_writable(name, tensor._layout)
+    _chain_for_write(name, tensor, storage, is_fill=False)
 
 
 def _without_repeats(layout: Layout) -> Layout:

@@ -12,13 +12,13 @@ import jax
 import numpy as np
 
 from jtransforms.core import values, views
-from jtransforms.core.layout import Layout, memory_order, overlaps_itself
+from jtransforms.core.layout import Layout, dense_layout, extent, memory_order, overlaps_itself
 from jtransforms.core.primitive import Wrapper
 from jtransforms.core.rebatch import remove_batch
 from jtransforms.core.state import state
 from jtransforms.core.types import Shape, Value
-from jtransforms.core.view_kernels import Cut
-from jtransforms.core.views import Step
+from jtransforms.core.view_kernels import Cut, strided_p, strided_scatter_p
+from jtransforms.core.views import Step, View
 
 Chain: TypeAlias = tuple[Step, ...]
 
@@ -160,16 +160,33 @@ def _by_slices(count: int, offset: int, shape: Shape, strides: Shape) -> Chain |
     )
 
 
+def _spread_out(base: Value, *, strides: Shape) -> Value:
+    blank = values.full((extent(base.shape, strides),), False, base.dtype)
+    return strided_scatter_p(blank, base, 0, shape=base.shape, strides=strides)
+
+
+def _spread_layout(base: Layout, *, strides: Shape) -> Layout:
+    return dense_layout((extent(base.shape, strides),), base.dtype.dtype)
+
+
+#: Shows a storage as the stretch of memory that it was copied from, with zeros in the gaps.
+_spread = View("spread", _spread_out, _spread_layout)
+_spread.inverse = lambda base, view, strides: strided_p(view, 0, shape=base.shape, strides=strides)
+
+
 def restride(base: Layout, layout: Layout, *, gather: bool = False) -> Chain:
     """Return a chain that reaches `layout` by its strides alone, from a storage laid out as `base`.
 
     With `gather`, its cost is always that of the view, however large the storage.
     """
+    if layout.spread is not None and layout.spread[0] == base.shape:
+        step = _spread(strides=layout.spread[1])
+        return step, *restride(step.layout_after(base), layout.but(strided=True, spread=None))
     if not layout.strided:
         raise RuntimeError(
             f"this needs the strides of a tensor of shape {layout.shape}, which do not describe its "
-            "storage: it is a user-defined view, or a differentiated argument with gaps. Call "
-            ".clone() first."
+            "storage: it is a user-defined view, or a differentiated argument that overlaps itself. "
+            "Call .clone() first."
         )
     shape, strides = layout.physical()
     offset, steps = views.offset_value(layout), None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar, cast
 
 from jtransforms.core.state import state
@@ -49,7 +50,23 @@ class _Switch:
             with grad_mode(self.enabled):
                 return function(*args, **kwargs)
 
-        return cast(F, switched)
+        @functools.wraps(function)
+        def switched_generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            generator = function(*args, **kwargs)
+            resume = generator.send
+            message: Any = None
+            while True:
+                try:
+                    with grad_mode(self.enabled):
+                        item = resume(message)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, message = generator.send, (yield item)
+                except BaseException as error:
+                    resume, message = generator.throw, error
+
+        return cast(F, switched_generator if inspect.isgeneratorfunction(function) else switched)
 
 
 class no_grad(_Switch):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jtransforms.core import checks, constants
+from jtransforms.core.layout import Layout
 from jtransforms.core.primitive import innermost
 from jtransforms.core.state import state
 from jtransforms.core.types import Value
@@ -46,3 +48,34 @@ def observe(summary: Callable[..., Hashable], *values: Value) -> Any:
     for region, sources in pending:
         region.guards.append(Guard(summary, sources, fact))
     return fact
+
+
+def _placed(layout: Layout, indices: Iterator[Any]) -> Layout:
+    shift = sum(int(next(indices)) * stride for _, stride in layout.shifts)
+    return layout.but(offset=layout.offset + shift, shifts=())
+
+
+def observe_layouts(summary: Callable[..., Hashable], *layouts: Layout) -> Any:
+    """Like `observe`, for a `summary` of layouts whose offsets are plain integers."""
+    indices = [index for layout in layouts for index, _ in layout.shifts]
+    if not indices:
+        return summary(*layouts)
+    # A guard outlives the trace, so it must not hold the traced indices.
+    bare = [x.but(shifts=tuple((None, stride) for _, stride in x.shifts)) for x in layouts]
+
+    def placed_summary(*known: Any) -> Hashable:
+        remaining = iter(known)
+        return summary(*[_placed(layout, remaining) for layout in bare])
+
+    return observe(placed_summary, *indices)
+
+
+def known_offset(layout: Layout) -> int | None:
+    """Return a layout's whole offset, unless it is batched or was computed while tracing."""
+    offset: int | None = observe_layouts(attrgetter("offset"), layout)
+    return offset
+
+
+def may_intersect(first: Layout, second: Layout) -> bool:
+    """Return whether two views of one storage may share an element."""
+    return observe_layouts(Layout.intersects, first, second) is not False

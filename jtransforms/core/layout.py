@@ -105,6 +105,9 @@ class Layout:
     neg: bool = False
     #: False after a view that strides cannot describe.
     strided: bool = True
+    #: If the strides are those of a tensor with gaps whose elements alone the storage holds, as
+    #: for a differentiated slice: that tensor's shape and strides. `strided` is then false.
+    spread: tuple[Shape, Shape] | None = None
     #: True only if the strides are known to be the contiguous ones. It spares a check.
     plain: bool = field(default=False, init=False)
 
@@ -120,6 +123,7 @@ class Layout:
             self.conj,
             self.neg,
             self.strided,
+            self.spread,
         )
 
     def but(self, **changes: Any) -> Layout:

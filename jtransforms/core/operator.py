@@ -136,6 +136,8 @@ def _write_out(name: str, result: Any, out: Any) -> Any:
         raise TypeError(f"{name}: out= needs one jtransforms.Tensor for each result")
     for value, target in zip(results, targets, strict=True):
         _check_cast(name, value, target)
+        if type(target) is Tensor and target.shape == value.shape:
+            access.check_write(target, name)
     for value, target in zip(results, targets, strict=True):
         if type(target) is Tensor and target.shape != value.shape:
             if 0 not in target.shape:

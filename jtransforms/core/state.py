@@ -37,6 +37,8 @@ class Level:
         self.admitted: set[Storage] = set()
         #: Parts of storages that this level took a copy of, and that must not change under it.
         self.pinned: dict[Storage, list[Layout]] = {}
+        #: The parts of the pinned storages that were read under this level, one entry a read.
+        self.reached: dict[Storage, list[Layout]] = {}
 
     def __enter__(self) -> Self:
         self.alive = True

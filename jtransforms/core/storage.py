@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.chain import Chain
 from jtransforms.core.devices import at_home, home_of
+from jtransforms.core.guards import may_intersect
 from jtransforms.core.layout import Layout
 from jtransforms.core.primitive import wrappers
 from jtransforms.core.state import EAGER, state, trace_state
@@ -81,7 +82,7 @@ class Storage:
                 "once, while tracing. Pass the tensor as an argument and return it, or use jt.jit."
             )
         for level in state.levels:
-            if any(map(layout.intersects, level.pinned.get(self, ()))):
+            if self in level.pinned and any(may_intersect(layout, x) for x in level.pinned[self]):
                 raise RuntimeError(
                     f"{name}: cannot write to a tensor of shape {layout.shape} that shares memory "
                     f"with an argument that {level.kind} is differentiating. Write to that "

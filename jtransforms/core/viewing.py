@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from jtransforms.core import chain as chains
 from jtransforms.core import values, views
 from jtransforms.core.access import contents, is_differentiated, locate, resolve, settle
 from jtransforms.core.checks import check
-from jtransforms.core.layout import Layout, dense_layout, dense_strides, extent
+from jtransforms.core.guards import known_offset
+from jtransforms.core.layout import Layout, dense_layout, dense_strides, extent, positions
 from jtransforms.core.shapes import check_size
 from jtransforms.core.state import EAGER, is_tracing, state, trace_state
 from jtransforms.core.storage import Gate, Storage
@@ -47,9 +50,25 @@ def view_of(tensor: Tensor, *steps: Step, strides: Shape | None = None) -> Tenso
     return _view(tensor, layout, chain)
 
 
+def _check_avoids_gaps(layout: Layout, base: Layout, spread: tuple[Shape, Shape]) -> None:
+    shape, strides = layout.physical()
+    offset = known_offset(layout) if layout.dtype is base.dtype else None
+    fits = offset is not None and offset + extent(shape, strides) <= extent(*spread)
+    if 0 not in shape and not (
+        fits and np.isin(positions(shape, strides) + offset, positions(*spread)).all()
+    ):
+        raise RuntimeError(
+            f"a view of shape {layout.shape} and strides {layout.strides} reaches outside the "
+            f"differentiated argument that it was taken of, which has shape {spread[0]} and strides "
+            f"{spread[1]}. Pass the whole base, and slice it inside the function."
+        )
+
+
 def view_at(tensor: Tensor, layout: Layout) -> Tensor:
     """Return a view of any part of a tensor's storage. The caller checks the bounds."""
     settle(tensor)
+    if layout.spread is not None:
+        _check_avoids_gaps(layout, tensor._storage.layout, layout.spread)
     return _view(tensor, layout, chains.restride(tensor._storage.layout, layout))
 
 
@@ -144,7 +163,9 @@ def resize(name: str, tensor: Tensor, shape: Shape) -> Tensor:
             f"{name}: cannot grow an argument of vmap from shape {layout.shape} to {shape}: the "
             "examples would overlap. Resize a clone."
         )
-    needed = layout.offset + extent(*resized.physical())
+    needed = extent(*resized.physical())
+    if needed > extent(*layout.physical()):  # only then does the place matter
+        needed += known_offset(layout) or layout.offset
     if resized.numel and needed > capacity(tensor):
         _grow(name, tensor, needed)
     check_in_bounds(name, tensor, resized)

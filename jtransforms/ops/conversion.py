@@ -9,7 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jtransforms.core import access, checks, convert, devices, dtypes, history, values, views
+from jtransforms.core import (
+    access,
+    checks,
+    convert,
+    devices,
+    dtypes,
+    guards,
+    history,
+    values,
+    views,
+)
 from jtransforms.core.devices import MemoryFormat
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import attach, attribute, operator
@@ -176,9 +186,9 @@ def is_tensor(obj: object) -> bool:
 @operator()
 def storage_offset(input: Tensor) -> int:
     """Return the position of the first element in the storage."""
+    if (known := guards.known_offset(input._layout)) is not None:
+        return known
     offset = views.offset_value(input._layout)
-    if isinstance(offset, int):
-        return offset
     return int(checks.to_host(offset, "storage_offset()", "Compute it outside the transform."))
 
 

@@ -27,13 +27,13 @@ class _Recompute:
     depth: int
 
     def __call__(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> Sequence[Value]:
-        packer = Packer()
-        for value in saved:
+        program, tape = self.program, self.program.tapes[self.depth]
+        packer, count = Packer(), len(program.closed_over)
+        for value in saved[count:]:
             packer.pack(value)
         # Without the barrier, XLA would merge the two runs and keep the values after all.
         given, cotangents = jax.lax.optimization_barrier((packer.leaves, list(cotangents)))
-        program, tape = self.program, self.program.tapes[self.depth]
-        leaves = program.leaves_after(given, program.pure(*given))
+        leaves = program.leaves_after(given, program.pure(*given, closed_over=saved[:count]))
         edges = program.record(leaves, packer.edges, below=self.depth)
         return tape.template.pull([unpack(form, leaves, edges) for form in tape.saved], cotangents)
 
@@ -67,8 +67,7 @@ def checkpoint(
     entering = [*held[: len(inputs.storages)], *inputs.values, *held[len(inputs.storages) :]]
 
     def node_for(depth: int) -> tuple[Backward, tuple[Value, ...]]:
-        return _Recompute(program, depth), tuple(
-            x for value in entering for x in components(value, depth)
-        )
+        parts = [x for value in entering for x in components(value, depth)]
+        return _Recompute(program, depth), (*program.closed_over, *parts)
 
     return calls.call(program, bound, encoder, compile=False, node_for=node_for)

@@ -8,7 +8,8 @@ from typing import Any
 
 from jtransforms.core import access, convert, dtypes, trees, viewing
 from jtransforms.core.autodiff import DifferentiatingLevel
-from jtransforms.core.layout import Layout
+from jtransforms.core.guards import may_intersect
+from jtransforms.core.layout import Layout, overlaps_itself
 from jtransforms.core.primitive import shed
 from jtransforms.core.storage import Storage
 from jtransforms.core.tensor import Tensor, handle, wrap
@@ -85,7 +86,9 @@ def private_copy(tensor: Tensor, value: Value) -> Tensor:
     layout = tensor._layout
     if layout.is_dense:
         return wrap(value, layout.strides)
-    gapped = Layout(layout.shape, layout.strides, layout.dtype, strided=False)
+    geometry = layout.shape, layout.strides
+    spread = None if overlaps_itself(*geometry) else geometry
+    gapped = Layout(*geometry, layout.dtype, strided=False, spread=spread)
     return handle(wrap(value)._storage, gapped)
 
 
@@ -147,15 +150,19 @@ def run(
         result, aux = _split_aux(name, func(*trees.unflatten(structure, arguments)), has_aux)
         outputs, output_structure = _output_tensors(name, result)
         found = [level.unwrap(shed(access.read(output)))[1] for output in outputs]
+    reached, level.reached = level.reached, {}
     written = [i for i, copy in enumerate(copies) if access.locate(copy).version]
     for i in written:
+        seen = reached.get(sources[i], [])
         shared = [p._layout for j, p in enumerate(primals) if j != i and sources[j] is sources[i]]
-        if sources[i].reads != reads[i] or any(map(primals[i]._layout.intersects, shared)):
+        was_read_whole = sources[i].reads - reads[i] != len(seen)
+        if was_read_whole or any(may_intersect(primals[i]._layout, x) for x in {*seen, *shared}):
             raise RuntimeError(
                 f"{name}: the function writes to a differentiated argument of shape "
                 f"{tuple(primals[i].shape)} that it also reaches another way, as a second argument "
                 "or a captured tensor. Pass a clone."
             )
+        access.check_write(primals[i], name)
     for i in written:
         access.write(primals[i], access.read(copies[i]), name)
     _release([outputs, aux], admitted)

@@ -123,7 +123,7 @@ def jacfwd(
         _check_real("jacfwd", "inputs", inputs)
         bounds = [0, *itertools.accumulate(tensor._layout.numel for tensor in inputs)]
         shapes = [tensor.shape for tensor in inputs]
-        output_structures = []
+        output_structures, auxes = [], []
 
         def column(index: Tensor) -> tuple[list[Tensor], Any]:
             units = [
@@ -133,10 +133,11 @@ def jacfwd(
             outcome, pushed = push("jacfwd", partial, primals, tangents, others, has_aux)
             _check_real("jacfwd", "outputs", pushed)
             output_structures.append(outcome.structure)
-            return pushed, outcome.aux
+            auxes.append(trees.flatten(outcome.aux))
+            return pushed, [leaf for leaf in auxes[0][0] if isinstance(leaf, Tensor)]
 
         is_shared = randomness != "different"
-        columns, aux = vmap(column, 0, (-1, None if is_shared else 0), randomness)(
+        columns, tensors = vmap(column, 0, (-1, None if is_shared else 0), randomness)(
             wrap(_indices_p(count=bounds[-1]))
         )
         blocks = [
@@ -149,7 +150,9 @@ def jacfwd(
         result = _assemble(blocks, output_structures[0], structure, argnums)
         if not has_aux:
             return result
-        return result, aux if is_shared else trees.tree_map(lambda x: x if x is None else x[0], aux)
+        (leaves, aux_structure), found = auxes[0], (x if is_shared else x[0] for x in tensors)
+        leaves = [next(found) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return result, trees.unflatten(aux_structure, leaves)
 
     return jacobian
 

@@ -144,3 +144,22 @@ def test_a_compiled_shift_reads_before_it_writes_also_across_reshapes(compiler, 
     assert_close(compiler(shift)(x), want)
     assert_close(compiler(lambda v: jt.jvp(shift, (v,), (v * 2,)))(x), (want, 2 * want))
     assert_close(compiler(lambda v: jax.jvp(shift, (v,), (v * 2,)))(x), (want, 2 * want))
+
+
+def test_a_copy_survives_later_writes_in_every_chunk_of_a_vmap():
+    shared = jt.zeros(LARGE)
+
+    def f(v):
+        shared[0] = 1.0
+        copy = shared.clone()
+        shared[1] = 2.0
+        return v + copy.sum()
+
+    assert jt.vmap(f, chunk_size=1)(jt.zeros(2)).tolist() == [1, 1]
+
+
+def test_one_bad_out_tensor_keeps_the_others_unchanged():
+    values, indices = jt.zeros(2), jt.zeros(1, dtype=jt.int64).expand(2)
+    with pytest.raises(RuntimeError, match="overlaps itself"):
+        jt.sort(jt.ones(2), out=(values, indices))
+    assert values.tolist() == [0, 0]

@@ -240,3 +240,17 @@ def test_checkpoint_runs_its_function_again_behind_a_barrier():
     before, after = str(jax.make_jaxpr(jt.grad(loss))(jt.ones(2))).split("optimization_barrier")
     assert "tanh" in before
     assert "tanh" in after
+
+
+def test_a_checkpoint_may_capture_a_view_with_a_traced_offset():
+    def f(table, index):
+        row = table[index]
+        return jt.utils.checkpoint.checkpoint(lambda: row.square().sum())
+
+    def scanned(table):
+        return jt.scan(lambda total, i: (total + f(table, i), None), 0.0, jt.tensor([1, 1]))[0]
+
+    table = jt.tensor([[1.0], [3.0]])
+    slopes = jt.vmap(jt.grad(jt.jit(f)), (None, 0))(table, jt.tensor([0, 1]))
+    assert slopes.tolist() == [[[2], [0]], [[0], [6]]]
+    assert jt.grad(scanned)(table).tolist() == [[0], [12]]

@@ -209,3 +209,54 @@ def test_the_tape_keeps_no_values_for_views_and_writes():
     pull = jt.vjp(fill, jt.ones(123))[1]
     assert not any(array.shape == (50, 123) for array in jax.live_arrays())
     assert pull(jt.ones(()))[0].sum().item() == 1200
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jt.jit])
+def test_arguments_may_be_written_parts_of_one_storage_unless_they_overlap(wrap):
+    slope = wrap(jt.grad(lambda a, b: (a.mul_(2) * b.add_(1)).sum()))
+    x = jt.tensor([1.0, 2, 3, 4])
+    assert slope(x[:2], x[2:]).tolist() == [8, 10]
+    with pytest.raises(RuntimeError, match="shares memory"):
+        slope(x[:2], x[1:3])
+    with pytest.raises(RuntimeError, match="another way"):
+        wrap(jt.grad(lambda a, b: (a.mul_(2) * b).sum()))(x[:2], x[1:3])
+    assert x.tolist() == [2, 4, 4, 5]
+
+
+def test_a_refused_write_back_changes_no_argument():
+    x, repeated = jt.tensor(X), jt.ones(1).expand(3)
+    with pytest.raises(RuntimeError, match="overlaps itself"):
+        jt.grad(lambda a, b: (a.mul_(2) * b.mul_(2)).sum(), (0, 1))(x, repeated)
+    assert_close(x, X)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jt.jit])
+def test_an_argument_with_gaps_can_be_reached_by_strides(wrap):
+    def f(v):
+        v.expand(2, 3)[1, 1:].mul_(3)
+        return v.as_strided((2, 2), v.stride() * 2).square().sum()
+
+    x = jt.tensor([1.0, -1, 2, -1, 3, -1])
+    assert jt.grad(wrap(f))(x[::2]).tolist() == [2, 72, 54]
+    assert x.tolist() == [1, -1, 6, -1, 9, -1]
+    with pytest.raises(RuntimeError, match="reaches outside"):
+        jt.grad(wrap(lambda v: v.as_strided((2,), (1,)).sum()))(x[::2])
+
+
+def test_no_grad_decorates_each_step_of_a_generator():
+    @jt.no_grad()
+    def multiples(x):
+        factor = yield 2 * x
+        yield factor * x
+
+    def f(x):
+        steps = multiples(x)
+        return next(steps) + x + steps.send(5)
+
+    assert jt.grad(f)(jt.tensor(1.0)).item() == 1
+
+
+def test_jacfwd_passes_any_aux_through_when_columns_draw_differently():
+    f = jt.jacfwd(lambda x: (2 * x, [x + 1, "note"]), has_aux=True, randomness="different")
+    shifted, note = f(jt.tensor(X))[1]
+    assert (shifted.tolist(), note) == ([2, 3, 4], "note")

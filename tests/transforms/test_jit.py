@@ -234,3 +234,43 @@ def test_repeated_calls_follow_structure_statics_and_aliasing():
         calls = [f(x, y), f(y, x, 2), f(y, x, 3.5), f(x, x), f(x, k=[y, 1]), f(x, [y, y + 1])]
         assert [result[1]["sum"].item() for result in calls] == [11, 13, 14.5, 2, 12, 22]
         assert [result[0] is x for result in calls] == [True, False, False, True, True, True]
+
+
+def test_a_new_tensor_in_a_dataclass_is_not_taken_for_the_one_it_replaced():
+    holder = dataclasses.make_dataclass("Holder", ["weight"])(None)
+    f = jt.jit(lambda h: h.weight * 1)
+    for number in (1.0, 2.0, 3.0):
+        holder.weight = None  # frees the old tensor's id
+        holder.weight = jt.tensor(number)
+        assert f(holder).item() == number
+
+
+@pytest.mark.parametrize(
+    "make", [collections.OrderedDict, lambda **items: collections.defaultdict(list, items)]
+)
+def test_replaced_entries_of_other_dicts_reach_the_caller(make):
+    entries = make(b=jt.ones(()), a=jt.zeros(()))
+    jt.jit(lambda d: d.update(b=d["b"] + 1))(entries)
+    assert {key: value.item() for key, value in entries.items()} == {"b": 2, "a": 0}
+
+
+def test_a_tensor_cached_by_the_first_trace_is_live_afterwards():
+    cache = {}
+
+    @jt.jit
+    def scaled(x):
+        if not cache:
+            cache["scale"] = jt.ones(())
+        return x * cache["scale"]
+
+    assert scaled(jt.ones(())).item() == 1
+    cache["scale"].add_(1)
+    assert scaled(jt.ones(())).item() == 2
+
+
+def test_the_storage_offset_of_a_sliced_argument_is_known():
+    x = jt.arange(6.0)
+    f, traces = counted(lambda v: v.as_strided((2,), (1,), v[1:].storage_offset()) * 1)
+    assert [f(x[at : at + 2]).tolist() for at in (2, 0, 2)] == [[3, 4], [1, 2], [3, 4]]
+    assert len(traces) == 2
+    assert jt.jit(lambda v: v.resize_(4) * 1)(x[4:]).tolist() == [4, 5, 0, 0]

@@ -53,7 +53,7 @@ class DirectCalls:
         """Return the function's result, or `NotImplemented` to leave the call to the usual path."""
         tensors: list[Tensor] = []
         key = self._key(args, kwargs, tensors) if self._programs else None
-        if key is None or (program := self._programs.get(key)) is None:
+        if key is None or (program := self._programs.get(key)) is None or program.escaped:
             return NotImplemented
         outputs = program.compiled(False)(*[tensor._storage.value for tensor in tensors])
         effects = program.notes

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import struct
+import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,7 +39,7 @@ def _static_key(value: Any) -> Any:
     if isinstance(value, float):
         return type(value), struct.pack("d", value)
     if isinstance(value, Tensor):
-        return Tensor, id(value)
+        return Tensor, id(value), weakref.ref(value)  # a later tensor may get the same id
     if isinstance(value, slice):
         value = value.start, value.stop, value.step
     if isinstance(value, (list, tuple, dict)):
@@ -55,6 +57,11 @@ def _static_key(value: Any) -> Any:
         f"jit: an argument of type {type(value).__name__} is no tensor, array or pytree, "
         "and cannot be hashed as a static one. Close over it instead."
     )
+
+
+def _is_mutable(kind: type) -> bool:
+    """Return whether a function's changes to such a container reach the caller."""
+    return kind is list or kind is dict or kind is OrderedDict or kind is defaultdict
 
 
 class Encoder:
@@ -99,10 +106,10 @@ class Encoder:
             parts, rest = node._parts()
             return "subclass", kind, rest, self.tree(parts)
         if (opened := trees.children_of(node)) is not None:
-            if kind is list or kind is dict:
-                self.containers.append(node)
-            elif kind is not tuple:
-                keeps_arrays = True
+            if kind is not tuple:
+                if _is_mutable(kind):
+                    self.containers.append(node)
+                keeps_arrays = keeps_arrays or not (kind is list or kind is dict)
             forms = self._whole_tensors(opened[1]) if self.is_input and len(opened[1]) > 2 else None
             return (
                 "node",
@@ -152,7 +159,7 @@ class Encoder:
         if gate is not None and viewing.is_differentiating():
             gating = self.position(access.resolve(gate.history)), gate.reverse_only
         mapped = tuple([(level.depth, stride) for level, stride in layout.mapped])
-        flags = layout.conj, layout.neg, layout.strided
+        flags = layout.conj, layout.neg, layout.strided, layout.spread
         geometry = layout.shape, layout.strides, layout.dtype, None if is_placed else layout.offset
         structure = chain.structure_of(tensor._chain)
         return (
@@ -189,7 +196,7 @@ class Decoder:
         if kind == "node":
             _, container, context, forms = form
             place = len(self.containers)
-            is_mutable = container is list or container is dict
+            is_mutable = _is_mutable(container)
             if is_mutable:
                 self.containers.append(None)
             node = trees.assemble(container, context, [self.tree(child) for child in forms])

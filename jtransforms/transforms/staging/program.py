@@ -187,13 +187,16 @@ class Program:
         jax.make_jaxpr(enclosing)()
         self.captures = list(region.captures.values())
         self._guards = region.guards
+        #: Tensors that the trace made and kept. The program holds their first contents, so it is
+        #: stale once there are any: a new trace will capture them.
+        self.escaped = region.escaped
         self._observed = [(key, look, look()) for key, look in region.observers.items()]
         self._generators = [capture for capture in self.captures if capture.storage.is_entropy]
         closes_over_edges = any(type(x) is not int for t in self.tapes.values() for x in t.inputs)
         #: False if the program holds something that ends with this call.
         self.is_reusable = not (
             closes_over_edges
-            or any(isinstance(constant, Tracer) for _, constant in self._constants)
+            or self.closed_over
             or any(capture.storage.trace != EAGER for capture in self.captures)
         )
         #: Whether running it is just calling `compiled`, whose outputs are its results, in order.
@@ -265,11 +268,15 @@ class Program:
             (placeholders[id(constant)], None) if id(constant) in placeholders else (None, constant)
             for constant in closed.consts
         ]
+        #: The enclosing trace's values among the constants, such as a captured view's offsets.
+        self.closed_over = [x for _, x in self._constants if isinstance(x, Tracer)]
 
-    def pure(self, *leaves: Value) -> list[Value]:
-        """Compute the traced outputs from the arrays of all inputs."""
+    def pure(self, *leaves: Value, closed_over: Sequence[Value] = ()) -> list[Value]:
+        """Compute the traced outputs from the arrays of all inputs, and any new `closed_over`."""
+        twins = dict(zip(map(id, self.closed_over), closed_over, strict=False))
         constants = [
-            constant if place is None else leaves[place] for place, constant in self._constants
+            twins.get(id(constant), constant) if place is None else leaves[place]
+            for place, constant in self._constants
         ]
         outputs: list[Value] = factored(ClosedJaxpr(self._jaxpr, constants))(
             *leaves[: self._explicit]
@@ -414,7 +421,7 @@ class Programs:
         """Return a program that fits a call, tracing one if need be, with the call's inputs."""
         key = key, inputs.key()
         for program in self._by_key.get(key, ()):
-            if (bound := program.bind(inputs)) is not None:
+            if not program.escaped and (bound := program.bind(inputs)) is not None:
                 return program, bound
         program = trace()
         if program.is_reusable:

@@ -25,6 +25,8 @@ class Region:
         self.stand_ins: dict[Storage, Storage] = {}
         #: See `observe`.
         self.observers: dict[Hashable, Callable[[], object]] = {}
+        #: The storages that were made here, and that have since been used outside.
+        self.escaped: list[Storage] = []
         self._born = state.levels[-1].serial if state.levels else 0
 
     def __enter__(self) -> Self:
@@ -87,6 +89,7 @@ class Region:
                 "or dict, or write it into an existing tensor with copy_."
             )
         storage.value, storage.region, storage.trace = constants.evaluate(value), None, EAGER
+        self.escaped.append(storage)
 
 
 def observe(key: Hashable, observer: Callable[[], object]) -> None:
