@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs, in .venv-<extra>.
 PYTHON ?= python3
 
-.PHONY: demo test lint stubs conformance notebooks
+.PHONY: demo test lint stubs conformance notebooks bench
 .PRECIOUS: .venv-%/.ready
 
 .venv-%/.ready: pyproject.toml
@@ -22,6 +22,9 @@ notebooks: .venv-tests/.ready
 	.venv-tests/bin/pip install --quiet --editable '.[notebooks]'
 	.venv-tests/bin/python -m tools.notebooks
 
+bench: .venv-tests/.ready
+	.venv-tests/bin/python -m benchmarks --write docs/performance.md
+
 lint: .venv-tests/.ready
 	.venv-tests/bin/pip install --quiet --editable '.[lint]'
 	.venv-tests/bin/ruff check .
@@ -30,3 +33,4 @@ lint: .venv-tests/.ready
 
 stubs: .venv-lint/.ready
 	.venv-lint/bin/python -m tools.stubs
+	.venv-lint/bin/python -m tools.reference
