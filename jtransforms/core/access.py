@@ -7,12 +7,21 @@ from typing import Any
 import jax
 
 from jtransforms.core import chain as chains
-from jtransforms.core import conditions, constants, devices, dtypes, history, values, views
+from jtransforms.core import (
+    conditions,
+    constants,
+    devices,
+    donation,
+    dtypes,
+    history,
+    values,
+    views,
+)
 from jtransforms.core.batching import raise_escaped
 from jtransforms.core.chain import Chain
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.layout import Layout, overlaps_itself
-from jtransforms.core.primitive import Wrapper, innermost, is_concrete, shed
+from jtransforms.core.primitive import Wrapper, innermost, is_concrete, shed, wrappers
 from jtransforms.core.shapes import check_size
 from jtransforms.core.state import EAGER, state, trace_state
 from jtransforms.core.storage import Gate, Storage
@@ -212,6 +221,11 @@ def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) 
         writer = chains.fused_writer(chains.structure_of(chain), shape, layout.dtype.dtype, donate)
         storage.replace(writer(old, value, *offsets), owned=True)
         return
+    if gate is None and ungated and _updates_in_place(storage, layout, chain, value):
+        value = values.conform(value, shape, layout.dtype)
+        with donation.offered(old if storage.owned else None):
+            storage.replace(chains.write_back(old, chain, value), owned=True)
+        return
     storage.owned = False
     base = _through(gate, old)
     if any(step.view in _PARTIAL for step in chain):
@@ -224,6 +238,18 @@ def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) 
     if is_faultable(storage) and not is_guarded:
         value = unless_faulted(chains.replay(base, chain), value)
     _store(name, tensor, storage, chains.write_back(base, chain, value), base, old)
+
+
+def _updates_in_place(storage: Storage, layout: Layout, chain: Chain, value: Value) -> bool:
+    """Return whether an uncompiled write under levels ends in a slice update that cannot fail."""
+    if storage.layout.nbytes < donation.DONATION_BYTES or history.is_silenced():
+        return False
+    first = next((step.view for step in chain if step.view is not views.batch), None)
+    if first is not views.window or state.region is not None or trace_state() != EAGER:
+        return False
+    mapped = [level for level, _ in layout.mapped]
+    levels = [w.level for x in (value, *chains.state_of(chain)) for w in wrappers(x)]
+    return all(level in mapped or storage.may_hold(level) for level in levels)
 
 
 def _is_needle(storage: Storage, layout: Layout, chain: Chain) -> bool:

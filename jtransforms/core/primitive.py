@@ -121,6 +121,9 @@ class Primitive:
     vjp: Callable[..., Any] | None = None
     #: `jvp(operands, tangents, **static)` gives a tangent or `None` an output.
     jvp: Callable[..., Any] | None = None
+    #: Whether the kernel reuses its first operand's buffer when that is offered. Its `vjp` must then
+    #: give a new array first, and use the cotangent last, as this primitive's first operand.
+    takes_donation = False
 
     def __init__(
         self,
@@ -157,7 +160,7 @@ class Primitive:
                     top = level
         if top is not None:
             return top.process(self, operands, static)
-        kernel = self.compiled(static)
+        kernel = self.compiled(static, self.takes_donation and operands[0] is state.donation)
         region = state.region
         result = kernel(*operands) if region is None else region.run(self, kernel, operands)
         if isinstance(result[0] if type(result) is tuple else result, Tracer):

@@ -103,6 +103,8 @@ class State(threading.local):
     recorder: Any = None
     #: While an eager call is watched, each kernel that runs, with its operands and result.
     kernel_log: list[Any] | None = None
+    #: An array that nothing will read again. See `donation.offered`.
+    donation: Value = None
 
 
 state = State()

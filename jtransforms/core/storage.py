@@ -8,14 +8,12 @@ from typing import NamedTuple
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.chain import Chain
 from jtransforms.core.devices import at_home, home_of
+from jtransforms.core.donation import DONATION_BYTES
 from jtransforms.core.guards import may_intersect
 from jtransforms.core.layout import Layout
 from jtransforms.core.primitive import wrappers
-from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.state import EAGER, Level, state, trace_state
 from jtransforms.core.types import Value
-
-#: Below this many bytes, a copy is cheaper than compiling a second kernel that donates.
-DONATION_BYTES = 2**15
 
 #: Makes reading a generator's state and replacing it one step, so that no two threads get one key.
 entropy_lock = threading.RLock()
@@ -89,11 +87,15 @@ class Storage:
                     "argument itself, or pass a clone."
                 )
 
+    def may_hold(self, level: Level) -> bool:
+        """Return whether values of a level may be written here."""
+        return level.serial <= self.born or self in level.admitted
+
     def check_holds(self, name: str, value: Value, shape: tuple[int, ...]) -> None:
         """Refuse a value of a level that began after this storage was made."""
         for wrapper in wrappers(value):
             level = wrapper.level
-            if level.serial <= self.born or self in level.admitted:
+            if self.may_hold(level):
                 continue
             if isinstance(wrapper, BatchedTensor):
                 raise RuntimeError(

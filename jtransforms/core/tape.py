@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
+from jtransforms.core import donation
+from jtransforms.core.derivatives import Pullback
 from jtransforms.core.types import Value
 from jtransforms.core.values import accumulate
 
@@ -49,6 +51,8 @@ def backpropagate(
     """Pull cotangents back from the seeded edges; give `None` for an input that none reaches."""
     pending: dict[Node, list[Value]] = {}
     latest_first: list[tuple[int, Node]] = []
+    # The cotangents that only this walk has seen: a run of writes passes one buffer along.
+    spare: dict[Node, Value] = {}
 
     def send(edge: Edge | None, cotangent: Value) -> None:
         if edge is None or cotangent is None:
@@ -64,8 +68,18 @@ def backpropagate(
         send(*seed)
     while latest_first:
         node = heapq.heappop(latest_first)[1]
-        if node.backward is not None:
-            cotangents = node.backward(node.saved, pending.pop(node))
-            for edge, cotangent in zip(node.inputs, cotangents, strict=False):
-                send(edge, cotangent)
+        backward = node.backward
+        if backward is None:
+            continue
+        given = pending.pop(node)
+        is_spare = spare.pop(node, None) is given[0]
+        if type(backward) is Pullback and backward.op.takes_donation:
+            with donation.offered(given[0] if is_spare else None):
+                cotangents = backward(node.saved, given)
+            if (first := node.inputs[0]) is not None:
+                spare[first[0]] = cotangents[0]
+        else:
+            cotangents = backward(node.saved, given)
+        for edge, cotangent in zip(node.inputs, cotangents, strict=False):
+            send(edge, cotangent)
     return [pending[node][0] if node in pending else None for node in inputs]

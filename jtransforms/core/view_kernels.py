@@ -70,16 +70,15 @@ def _window_vjp(operands: Any, cotangents: Any, wanted: Any, **static: Any) -> t
 
 def _window_scatter_vjp(operands: Any, cotangents: Any, wanted: Any, **static: Any) -> Any:
     (_, view, *starts), (cotangent,) = operands, cotangents
-    return (
-        window_scatter_p(cotangent, values.zeros_like(view), *starts, **static)
-        if wanted[0]
-        else None,
-        window_p(cotangent, *starts, **static) if wanted[1] else None,
-    )
+    inside = window_p(cotangent, *starts, **static) if wanted[1] else None
+    if not wanted[0]:
+        return None, inside
+    return window_scatter_p(cotangent, values.zeros_like(view), *starts, **static), inside
 
 
 window_p.vjp = _window_vjp
 window_scatter_p.vjp = _window_scatter_vjp
+window_scatter_p.takes_donation = True
 
 
 @tangent_follows

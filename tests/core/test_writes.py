@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jtransforms as jt
+from jtransforms.core.primitive import innermost
 from support import assert_close
 
 LARGE = 2**16
@@ -163,3 +164,44 @@ def test_one_bad_out_tensor_keeps_the_others_unchanged():
     with pytest.raises(RuntimeError, match="overlaps itself"):
         jt.sort(jt.ones(2), out=(values, indices))
     assert values.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_run_of_writes_under_levels_reuses_one_buffer_and_spares_what_was_read(mapped):
+    addresses = []
+
+    def fill(w):
+        buffer = jt.zeros(8, LARGE // 8)
+        for i in range(4):
+            buffer[i] = w * i
+            addresses.append(innermost(buffer._storage.value).unsafe_buffer_pointer())
+        earlier = buffer.square()  # the tape keeps the array
+        buffer[2, 1:] = 0.0
+        buffer[3, :1] = w
+        return (earlier + buffer)[:, :2].sum()
+
+    w = jt.tensor([1.0, 2.0])
+    slopes = jt.vmap(jt.grad(fill))(w) if mapped else jt.stack([jt.grad(fill)(x) for x in w])
+    assert slopes.tolist() == [56 + 8, 112 + 8]
+    assert len(set(addresses[:4])) == 1
+
+
+def test_pulling_back_through_writes_leaves_the_cotangent_alone():
+    def fill(w):
+        buffer = w.clone()
+        for i in range(3):
+            buffer[i] = 0.0
+        return buffer
+
+    pull, cotangent = jt.vjp(fill, jt.ones(LARGE))[1], jt.ones(LARGE)
+    assert [pull(cotangent)[0].sum().item() for _ in range(2)] == [LARGE - 3] * 2
+    assert cotangent.sum().item() == LARGE
+
+
+def test_a_refused_write_under_a_level_keeps_a_large_buffer():
+    outside = jt.zeros(LARGE)
+    outside[0] = 1.0
+    for transform, x in ((jt.vmap, jt.ones(2)), (jt.grad, jt.ones(()))):
+        with pytest.raises(RuntimeError, match="cannot write"):
+            transform(lambda v: outside[1].copy_(v))(x)
+    assert outside.sum().item() == 1

@@ -20,11 +20,12 @@ from jax.extend.core import ClosedJaxpr, set_current_trace, take_current_trace
 
 from jtransforms.core import access, dtypes
 from jtransforms.core.batching import BatchedTensor
+from jtransforms.core.donation import DONATION_BYTES
 from jtransforms.core.guards import Guard
 from jtransforms.core.meshes import explicit_sharding, has_many_devices
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import EAGER, state, trace_state
-from jtransforms.core.storage import DONATION_BYTES, Storage, entropy_lock
+from jtransforms.core.storage import Storage, entropy_lock
 from jtransforms.core.tape import Backward, Edge, Node
 from jtransforms.core.types import Value
 from jtransforms.transforms.factoring.rewrite import factored

@@ -1,0 +1,25 @@
+"""Lets a kernel reuse the buffer of an array that nothing will read again, under any levels."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from jtransforms.core.primitive import innermost, is_concrete
+from jtransforms.core.state import is_tracing, state
+from jtransforms.core.types import Value
+
+#: Below this many bytes, a copy is cheaper than compiling a second kernel that donates.
+DONATION_BYTES = 2**15
+
+
+@contextlib.contextmanager
+def offered(value: Value) -> Iterator[None]:
+    """Offer the array inside a value, or nothing for `None`, to a primitive that `takes_donation`."""
+    array = innermost(value)
+    is_worthwhile = array is not None and is_concrete(array) and array.nbytes >= DONATION_BYTES
+    state.donation = array if is_worthwhile and not is_tracing() else None
+    try:
+        yield
+    finally:
+        state.donation = None
