@@ -81,6 +81,15 @@ def _scalar(argument: Any) -> Any:
     return checks.to_host(value, action, "Pass a Python number.").tolist()
 
 
+def _factor(argument: Any) -> Any:
+    """Like `_scalar`, but keep a 0-d tensor that is batched or traced."""
+    if type(argument) is Tensor and not argument.ndim:
+        value = read(argument)
+        if not checks.is_known(value) and not history.is_tracked(value):
+            return argument
+    return _scalar(argument)
+
+
 def _dtype(argument: Any) -> Any:
     return None if argument is None else dtypes.canonical(argument)
 
@@ -100,6 +109,8 @@ def parameter_for(annotation: object) -> Parameter:
         return Parameter(
             _NEUTRAL | _NUMBERS | {Tensor}, _operand if is_operand else _array_or_other
         )
+    if words == {"Factor"}:
+        return Parameter(_NUMBERS, _factor)
     if words == {"DType"}:
         return Parameter(frozenset({type(None)}), _dtype)
     if words and words <= scalars | {"Dims", "Sequence", "Shape", "str", "tuple", "list"}:

@@ -25,6 +25,8 @@ P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
 
 Operand: TypeAlias = Tensor | Number
+#: A parameter that PyTorch reads as a number, such as `alpha`. A batched or traced one stays 0-d.
+Factor: TypeAlias = Tensor | Number
 
 
 @dataclass(eq=False)
