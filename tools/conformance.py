@@ -116,6 +116,9 @@ DIFFERENCES = {
     "`float_power`": "Without JAX's 64-bit mode, the result is float32.",
     "`igamma`, `igammac`": "Large, nearly equal arguments lose accuracy: in float32, the error is "
     "about 1% at 1e6, and no digit is right at 1e10.",
+    "`embedding_bag`": "Where PyTorch contradicts itself, bags behave as `embedding` and a reduction "
+    "do: `scale_grad_by_freq` divides by each row's count, a NaN always wins a maximum, and with "
+    "`include_last_offset` the last offset ends the last bag.",
     "Convolutions": "With no input channels, the result is the bias. PyTorch's has no channels.",
 }
 

@@ -11,10 +11,10 @@ from jtransforms.core import access, checks, dtypes
 from jtransforms.core.apply import result_type
 from jtransforms.core.derivatives import Pullback, pushforward
 from jtransforms.core.dtypes import BOOLEAN, FLOATING, INTEGRAL, DType
-from jtransforms.core.operator import METHODS, Operand, alias, attach, operator
+from jtransforms.core.operator import METHODS, Factor, Operand, alias, attach, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Number, Spec
+from jtransforms.core.types import Spec
 from jtransforms.ops.elementwise import (
     NUMERIC,
     POINTWISE,
@@ -112,18 +112,18 @@ gcd = binary("gcd", _gcd, "Return the greatest common divisors.", accepts=(INTEG
 lcm = binary("lcm", _lcm, "Return the least common multiples.", accepts=(INTEGRAL,))
 
 
-def _scaled(op: Pointwise, name: str, input: Operand, other: Operand, alpha: Number) -> Tensor:
-    dtype, category = result_type(input, other), dtypes.category_of(alpha)
+def _scaled(op: Pointwise, name: str, input: Operand, other: Operand, alpha: Factor) -> Tensor:
+    dtype, category = result_type(input, other), result_type(alpha).category
     if category > max(dtype.category, INTEGRAL) or category == BOOLEAN != dtype.category:
         raise RuntimeError(
-            f"{name}: alpha={alpha!r} is a {type(alpha).__name__}, which cannot scale a result "
-            f"of type {dtype}. Convert alpha or the operands."
+            f"{name}: alpha={alpha!r} is of type {result_type(alpha)}, which cannot scale a "
+            f"result of type {dtype}. Convert alpha or the operands."
         )
     return op.on(input, other, alpha, dtype=dtype)
 
 
 @operator(inplace=True, dunder="add", tags=POINTWISE)
-def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+def add(input: Operand, other: Operand, *, alpha: Factor = 1) -> Tensor:
     """Return `input + alpha * other`."""
     if type(alpha) is int and alpha == 1:
         return add_p.on(input, other)
@@ -137,7 +137,7 @@ def _is_boolean(operand: Any) -> bool:
 
 
 @operator(inplace=True, dunder="sub", tags=POINTWISE)
-def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+def sub(input: Operand, other: Operand, *, alpha: Factor = 1) -> Tensor:
     """Return `input - alpha * other`."""
     if _is_boolean(input) or _is_boolean(other):
         raise NotImplementedError(
@@ -150,7 +150,7 @@ def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
 
 
 @operator(method=False, tags=POINTWISE)
-def rsub(input: Operand, other: Operand, alpha: Number = 1) -> Tensor:
+def rsub(input: Operand, other: Operand, alpha: Factor = 1) -> Tensor:
     """Return `other - alpha * input`."""
     Numbers.SECOND.check("rsub", input, other)
     return sub(other, input, alpha=alpha)
@@ -218,13 +218,13 @@ def fmod(input: Operand, other: Operand) -> Tensor:
 
 
 @operator(inplace=True, tags=POINTWISE)
-def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Factor = 1) -> Tensor:
     """Return `input + value * tensor1 * tensor2`."""
     return addcmul_p.on(input, tensor1, tensor2, value, dtype=result_type(input, tensor1, tensor2))
 
 
 @operator(inplace=True, tags=POINTWISE)
-def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Factor = 1) -> Tensor:
     """Return `input + value * tensor1 / tensor2`."""
     if result_type(tensor1, tensor2).category < FLOATING:
         raise RuntimeError(

@@ -28,7 +28,14 @@ from jtransforms.core.pytree import refuse_live
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.ops.writes import suggested_format
 
-__all__ = ["is_complex", "is_floating_point", "is_nonzero", "is_tensor", "numel"]
+__all__ = [
+    "get_default_device",
+    "is_complex",
+    "is_floating_point",
+    "is_nonzero",
+    "is_tensor",
+    "numel",
+]
 
 #: Tags an operator whose result is not a tensor, and depends on the contents.
 HOST = ("host",)
@@ -113,6 +120,11 @@ def cuda(input: Tensor, device: Any = None, non_blocking: bool = False) -> Tenso
 def _device(input: Tensor) -> devices.device:
     """Where the tensor lives."""
     return devices.device_of(access.contents(access.locate(input)))
+
+
+def get_default_device() -> devices.device:
+    """Return where new tensors go, which is JAX's default device."""
+    return devices.device_of(jax.device_put(0))
 
 
 @attribute("is_cuda")

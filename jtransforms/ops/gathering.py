@@ -133,13 +133,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     check_mask("masked_select", mask)
     shape = shapes.broadcast(input._layout.shape, mask._layout.shape, name="masked_select")
     flat = (math.prod(shape),)
-    (places,) = set_places(
-        reshaped(expanded(mask, shape), flat),
-        "The shape of masked_select's result",
-        "Use jt.where, or x[mask] followed by a reduction or an assignment.",
-    )
-    table = reshaped(expanded(input, shape), flat)
-    return apply(take_p, table, index_tensor(places), at=slices_of(0))
+    return reshaped(expanded(input, shape), flat)[reshaped(expanded(mask, shape), flat)]
 
 
 _STATIC = "Use jt.nonzero_static, which has a fixed size, or jt.where(condition, x, y)."

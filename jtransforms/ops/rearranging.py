@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jtransforms.core.primitive import primitive
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims, Shape
 from jtransforms.core.values import tangent_follows
+from jtransforms.ops.ranges import arange
 from jtransforms.ops.views import flatten, transpose
 from jtransforms.ops.writes import suggested_format
 
@@ -192,10 +194,22 @@ def rot90(input: Tensor, k: int = 1, dims: Dims = (0, 1)) -> Tensor:
     return copied(turned, turned._layout.strides)
 
 
+def _shift(amount: Any) -> Any:
+    """Return a shift as a number, unless it is a batched or traced one."""
+    is_index = isinstance(amount, Tensor) and amount.dtype.category == dtypes.INTEGRAL
+    if is_index and not amount.ndim and not checks.is_known(read(amount)):
+        return amount.long()
+    return shapes.as_ints(amount)[0]
+
+
 @operator()
-def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
+def roll(input: Tensor, shifts: Tensor | Dims, dims: Dims | None = None) -> Tensor:
     """Shift entries along dimensions, wrapping around. Without `dims`, shift the flattened tensor."""
-    amounts, given = shapes.as_ints(shifts), () if dims is None else shapes.as_ints(dims)
+    listed: Any = (
+        shifts if isinstance(shifts, Iterable) and getattr(shifts, "ndim", 1) else [shifts]
+    )
+    amounts: Any = tuple(map(_shift, listed))
+    given = () if dims is None else shapes.as_ints(dims)
     if not given and len(amounts) == 1:
         return roll(flatten(input), amounts, 0).view(input.shape)
     if not amounts or len(amounts) != len(given):
@@ -204,6 +218,10 @@ def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
         return copied(input, preserved_strides(input._layout))
     wrapped = [amount % input.size(dim) for amount, dim in zip(amounts, given, strict=True)]
     static = {"dims": tuple(shapes.wrap_dim(dim, input.ndim) for dim in given)}
-    result, is_new = evaluate(roll_p, [input, *wrapped], static)
     order = suggested_format(input._layout).order(input.ndim)
+    if any(isinstance(amount, Tensor) for amount in wrapped):  # each example may have its own
+        for amount, dim in zip(wrapped, static["dims"], strict=True):
+            input = input.index_select(dim, (arange(input.size(dim)) - amount) % input.size(dim))
+        return copied(input, dense_strides(input._layout.shape, order))
+    result, is_new = evaluate(roll_p, [input, *wrapped], static)
     return wrap(result, dense_strides(result.shape, order), owned=is_new)

@@ -215,9 +215,11 @@ def _setitem(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 HANDLERS.update(dict.fromkeys(("__setitem__", "index_put", "index_put_"), _setitem), where=_where)
 for _name in ("to", "type_as", "zeros_like", "ones_like", "full_like", "empty_like"):
     HANDLERS[_name] = _converted
-for _name in ("Tensor.data", "Tensor.real", "Tensor.imag"):
+for _name in ("rand_like", "randn_like", "Tensor.data", "Tensor.real", "Tensor.imag"):
     HANDLERS[_name] = _converted
 for _name in ("is_floating_point", "is_complex", "Tensor.device", "Tensor.requires_grad"):
+    HANDLERS[_name] = _on_metadata
+for _name in ("new_zeros", "new_ones", "new_empty"):
     HANDLERS[_name] = _on_metadata
 
 

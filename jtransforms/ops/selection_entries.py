@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from jtransforms.core import dtypes, shapes
 from jtransforms.core.apply import copied
-from jtransforms.core.operator import Operator
+from jtransforms.core.operator import OPERATORS, Operator
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.selection import HANDLERS, Mask, Selection, refuse
 from jtransforms.ops.selection_reductions import options_of
@@ -33,11 +34,55 @@ def _aligned(op: Operator, operands: Any, filler: int) -> tuple[Selection, list[
     return first, [x._moved_to(op.name, first._mask)._filled(filler) for x in operands]
 
 
-def _along_another_dim(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _along_a_dim(op: Operator, args: Args, kwargs: Kwargs) -> Any:
     input, options = _split(op, args, kwargs)
-    if options["dim"] is None or input._dim in shapes.wrap_dims(options["dim"], input.ndim):
+    if options["dim"] is None:
         refuse(op, args, kwargs)
-    return Selection(op.function(input._filled(), **options), input._dim, input._mask)
+    if input._dim not in shapes.wrap_dims(options["dim"], input.ndim):
+        entries = input._filled()
+    elif op.name.endswith("softmax") and input.dtype.is_floating_point:
+        # With nothing selected, infinities alone would send NaN back.
+        entries = input._filled(-math.inf).where(input._mask.flat.any(), 0)
+    elif op.name in ("cumsum", "cumprod"):
+        entries = input._filled(int(op.name == "cumprod"))
+    else:
+        refuse(op, args, kwargs)
+    return Selection(op.function(entries, **options), input._dim, input._mask)
+
+
+def _on_vector_pairs(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Run `cross` or `cosine_similarity` along a dimension other than the selected one."""
+    options = options_of(op, args, kwargs)
+    first, entries = _aligned(op, [options.pop(name) for name in list(options)[:2]], 1)
+    if options["dim"] is None or (dim := shapes.wrap_dim(options["dim"], first.ndim)) == first._dim:
+        refuse(op, args, kwargs)
+    result = op.function(*entries, **options)
+    return Selection(
+        result, first._dim - (dim < first._dim) * (first.ndim - result.ndim), first._mask
+    )
+
+
+def _dot(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    return op.function(*_aligned(op, list(options_of(op, args, kwargs).values()), 0)[1])
+
+
+def _norm(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Run the forms of `linalg.norm` that are vector norms."""
+    input, options = _split(op, args, kwargs)
+    order, dim = options.pop("ord"), options["dim"]
+    count = input.ndim if dim is None else len(shapes.as_ints(dim))
+    if count != 1 and (order is not None or (dim is not None and count != 2)):
+        refuse(op, args, kwargs)
+    return OPERATORS["linalg.vector_norm"].call(input, 2 if order is None else order, **options)
+
+
+def _flatten(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    input, options = _split(op, args, kwargs)
+    start, end = (shapes.wrap_dim(dim, input.ndim) for dim in options.values())
+    if start < end and start <= input._dim <= end:
+        refuse(op, args, kwargs)
+    place = input._dim - (end - start) * (end < input._dim)
+    return Selection(op.function(input._full, start, end), place, input._mask)
 
 
 def _on_features(op: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -153,12 +198,15 @@ def _index_add(op: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 HANDLERS.update(
     unsqueeze=_unsqueeze, squeeze=_squeeze, view=_reshape, reshape=_reshape, cat=_join, stack=_join,
-    index_add=_index_add, index_add_=_index_add, __getitem__=_getitem,
+    index_add=_index_add, index_add_=_index_add, __getitem__=_getitem, flatten=_flatten, dot=_dot,
 )  # fmt: skip
+HANDLERS["linalg.norm"] = _norm
+for _name in ("cross", "linalg.cross", "nn.functional.cosine_similarity"):
+    HANDLERS[_name] = _on_vector_pairs
 for _name in ("softmax", "log_softmax", "cumsum", "cumprod"):
-    HANDLERS[_name] = _along_another_dim
+    HANDLERS[_name] = _along_a_dim
 for _name in ("softmax", "log_softmax", "normalize"):
-    HANDLERS[f"nn.functional.{_name}"] = _along_another_dim
+    HANDLERS[f"nn.functional.{_name}"] = _along_a_dim
 for _name in ("matmul", "mm", "mv"):
     HANDLERS[_name] = _on_features
 for _name in ("linear", "layer_norm", "rms_norm"):

@@ -149,3 +149,13 @@ def test_invalid_calls_raise_and_change_nothing(call, error, message):
     with pytest.raises(error, match=message):
         call(x)
     assert x.tolist() == INTEGERS.tolist()
+
+
+def test_a_learning_rate_may_be_traced_or_batched():
+    def step(rate):
+        p, g = jt.ones(2), jt.tensor([2.0, 4.0])
+        return p.sub_(g, alpha=rate).addcdiv_(g, g, value=-rate)
+
+    assert jt.jit(jt.vmap(step))(jt.tensor([0.5, 2.0])).tolist() == [[-0.5, -1.5], [-5, -9]]
+    with pytest.raises(RuntimeError, match="cannot scale"):
+        jt.jit(lambda rate: jt.arange(2).add(1, alpha=rate))(jt.tensor(0.5))

@@ -135,3 +135,9 @@ def test_bad_calls_raise_what_pytorch_raises(torch, function):
         function(torch, torch.tensor(A))
     with pytest.raises(want.type):
         function(jt, jt.tensor(A))
+
+
+def test_a_shift_may_be_traced_or_batched():
+    x, shifts = np.arange(6).reshape(2, 3), [-4, 1]
+    rolled = jt.jit(jt.vmap(lambda shift: jt.roll(x, (1, shift), (0, 1))))(jt.tensor(shifts))
+    assert rolled.tolist() == [np.roll(x, (1, shift), (0, 1)).tolist() for shift in shifts]

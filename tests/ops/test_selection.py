@@ -138,7 +138,6 @@ def test_second_derivatives():
         lambda x: jt.cat([x[x > 0]]),
         lambda x: (x[x > 0] + jt.ones(12)).sum(),
         lambda x: x[x[:, 0] > 0, [0]],
-        lambda x: x.masked_select(x > 0),
     ],
 )
 @pytest.mark.parametrize("transform", ["vmap", "jit"])

@@ -2,40 +2,56 @@ import numpy as np
 import pytest
 
 import jtransforms as jt
-from support import assert_close, normal
+from support import normal
 
 F = jt.nn.functional
 
-X, W = jt.tensor(normal(4, 3)), jt.tensor(normal(3, 3)).flip(0) + 0.5
-INDEX = jt.tensor([2, 9, 0, 2])  # the second is out of range, and never selected
-MASKS = jt.tensor([[True, False, True, True], [False, False, True, False]])
-
-PROGRAMS = {
-    "layers": lambda x, w, m: F.layer_norm(F.linear(x[m], w, w[0]) @ w, (3,)).softmax(-1),
-    "views": lambda x, w, m: x[m][:, None, 1:].squeeze(1) * x[m][..., 0].view(-1, 1),
-    "later_dim": lambda x, w, m: x.T[:, m][1:].unsqueeze(0)[0, 1, None].cumsum(0),
-    "joins": lambda x, w, m: jt.stack([jt.cat([x[m], x[m] ** 2], 1)] * 2).log_softmax(0),
-    "look_ups": lambda x, w, m: w[INDEX[m]] * F.embedding(INDEX[m], w) * F.one_hot(INDEX[m], 3),
-    "filter": lambda x, w, m: F.normalize(x[m][INDEX[m] > 0]) @ w[0],
-    "index_add": lambda x, w, m: w.clone().index_add_(0, INDEX[m], x[m], alpha=2),
-}
+X, W = normal(4, 3), normal(3, 3)[::-1] + 0.5
+X[1] = np.nan  # never selected, like the index that is out of range
+INDEX = np.array([2, 9, 0, 2])
+MASKS = np.array([[True, False, True, True], [False, False, True, False]])
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_deferred_selections_match_those_of_known_masks(name):
-    step = jt.grad_and_value(lambda *args: PROGRAMS[name](*args).sin().sum(), (0, 1))
-    x = X.clone()
-    x[1] = np.nan
-    grads, values = jt.jit(jt.vmap(step, (None, None, 0)))(x, W, MASKS)
-    (x_grad, w_grad), value = step(x, W, MASKS[0])
-    for got, want in zip((*grads, values), (x_grad, w_grad, value), strict=True):
-        assert_close(got[0], want.numpy())
+def layers(xp, F, x, w, i, m):
+    hidden = F.layer_norm(F.linear(x[m], w, w[0]) @ w, (3,)).softmax(-1)
+    return xp.stack([xp.cat([hidden, x[m] ** 2], 1), xp.cat([x[m], hidden], -1)]).log_softmax(0)
+
+
+def views(xp, F, x, w, i, m):
+    later = x.T[:, m][1:].unsqueeze(0)[0, 1, None].cumsum(0).sum()
+    return x[m][:, None, 1:].squeeze(1) * x[m][..., 0].view(-1, 1) + later
+
+
+def look_ups(xp, F, x, w, i, m):
+    rows = w[i[m]] * F.embedding(i[m], w) * F.one_hot(i[m], 3)
+    return w.clone().index_add_(0, i[m], rows, alpha=2) + (F.normalize(x[m][i[m] > 0]) @ w[0]).sum()
+
+
+def vectors(xp, F, x, w, i, m):
+    across = x[m].softmax(0).cumsum(0)[:, 0].dot(x[:, 1].masked_select(m))
+    areas = xp.linalg.norm(x[m].cross(x[m] + 1, 1), dim=1)
+    return F.cosine_similarity(x[m], x[m] @ w) * areas + across
+
+
+@pytest.mark.parametrize("program", [layers, views, look_ups, vectors])
+def test_deferred_selections_match_pytorch(torch, program):
+    def step(xp):
+        loss = lambda *args: program(xp, xp.nn.functional, *args).sin().sum()
+        x, w = (xp.tensor(each, dtype=xp.float32) for each in (X, W))
+        return lambda m: xp.func.grad_and_value(loss, (0, 1))(x, w, xp.tensor(INDEX), m)
+
+    grads, values = jt.jit(jt.vmap(step(jt)))(MASKS)
+    for row, mask in enumerate(MASKS):
+        want_grads, want_value = step(torch)(torch.tensor(mask))
+        for got, want in zip((*grads, values), (*want_grads, want_value), strict=True):
+            np.testing.assert_allclose(got[row], want, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(
     "mix",
     [
-        lambda s: s.softmax(0),
+        lambda s: s.flatten(),
+        lambda s: jt.linalg.norm(s, 2),
         lambda s: s[0],
         lambda s: s[1:],
         lambda s: s.view(-1, 1),
@@ -48,4 +64,4 @@ def test_deferred_selections_match_those_of_known_masks(name):
 )
 def test_operators_that_mix_the_entries_raise(mix):
     with pytest.raises(RuntimeError, match="not possible for a selection"):
-        jt.vmap(lambda mask: mix(X[mask]).sum())(MASKS)
+        jt.vmap(lambda mask: mix(jt.tensor(X)[mask]).sum())(MASKS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from jtransforms.core import dtypes
 from jtransforms.core.apply import apply, apply_many, copied
 from jtransforms.core.operator import operator
 from jtransforms.core.tensor import Tensor
@@ -35,6 +36,7 @@ __all__ = [
     "slogdet",
     "svd",
     "triangular_solve",
+    "vander",
 ]
 
 
@@ -164,3 +166,13 @@ def triangular_solve(
     )
     coefficients = A.expand(*solution.shape[:-2], -1, -1)
     return TriangularSolveResult(solution, column_major(copied(coefficients)))
+
+
+@operator(method=False)
+def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
+    """Return the powers `N - 1` down to 0 of each element of a vector, or else up from 0."""
+    if x.ndim != 1 or (columns := len(x) if N is None else N) < 0:
+        raise RuntimeError(f"vander: needs a vector and N >= 0, got shape {tuple(x.shape)}, N={N}")
+    points = x.long() if x.dtype.category < dtypes.FLOATING else x
+    powers = functions.vander(points, N=max(columns, 2))[:, :columns]
+    return powers.contiguous() if increasing else powers.flip(1)

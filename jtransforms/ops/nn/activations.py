@@ -12,7 +12,7 @@ from jtransforms.core import dtypes, shapes
 from jtransforms.core.convert import to_tensor
 from jtransforms.core.dtypes import DType
 from jtransforms.core.errors import api_boundary, warn
-from jtransforms.core.operator import in_place_of, operator
+from jtransforms.core.operator import Factor, in_place_of, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.elementwise import POINTWISE, Pointwise
@@ -124,7 +124,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 @_writable
-def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+def leaky_relu(input: Tensor, negative_slope: Factor = 0.01, inplace: bool = False) -> Tensor:
     """Multiply the elements that are not positive by `negative_slope`."""
     return leaky_relu_p.on(input, negative_slope, dtype=floating("leaky_relu", input))
 
@@ -220,7 +220,7 @@ def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
 
 
 @_pointwise
-def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+def softplus(input: Tensor, beta: Factor = 1.0, threshold: float = 20.0) -> Tensor:
     """Return `log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` exceeds `threshold`."""
     return softplus_p.on(input, beta, threshold, dtype=floating("softplus", input))
 
