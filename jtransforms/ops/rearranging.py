@@ -205,10 +205,9 @@ def _shift(amount: Any) -> Any:
 @operator()
 def roll(input: Tensor, shifts: Tensor | Dims, dims: Dims | None = None) -> Tensor:
     """Shift entries along dimensions, wrapping around. Without `dims`, shift the flattened tensor."""
-    listed: Any = (
-        shifts if isinstance(shifts, Iterable) and getattr(shifts, "ndim", 1) else [shifts]
-    )
-    amounts: Any = tuple(map(_shift, listed))
+    listed: Any = shifts
+    is_listed = isinstance(shifts, Iterable) and getattr(listed, "shape", None) != ()
+    amounts: Any = tuple(map(_shift, listed if is_listed else [shifts]))
     given = () if dims is None else shapes.as_ints(dims)
     if not given and len(amounts) == 1:
         return roll(flatten(input), amounts, 0).view(input.shape)

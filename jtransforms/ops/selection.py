@@ -206,13 +206,14 @@ def _where(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return (pointwise if len(args) + len(kwargs) > 1 else refuse)(op, args, kwargs)
 
 
-def _setitem(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def assign(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a write whose value alone is a selection."""
     if _first_among(args[:2]) is not None:
         refuse(op, args, kwargs)
     return op.function(*args, **kwargs)
 
 
-HANDLERS.update(dict.fromkeys(("__setitem__", "index_put", "index_put_"), _setitem), where=_where)
+HANDLERS.update(dict.fromkeys(("index_put", "index_put_"), assign), where=_where)
 for _name in ("to", "type_as", "zeros_like", "ones_like", "full_like", "empty_like"):
     HANDLERS[_name] = _converted
 for _name in ("rand_like", "randn_like", "Tensor.data", "Tensor.real", "Tensor.imag"):

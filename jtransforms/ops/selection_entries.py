@@ -5,11 +5,17 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from jtransforms.core import dtypes, shapes
 from jtransforms.core.apply import copied
+from jtransforms.core.convert import to_tensor
 from jtransforms.core.operator import OPERATORS, Operator
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.selection import HANDLERS, Mask, Selection, refuse
+from jtransforms.ops.addressing import check_range
+from jtransforms.ops.joining import cat
+from jtransforms.ops.ranges import arange
+from jtransforms.ops.selection import HANDLERS, Mask, Selection, assign, refuse
 from jtransforms.ops.selection_reductions import options_of
 
 Args = tuple[Any, ...]
@@ -162,11 +168,21 @@ def _is_mask(index: Tensor) -> bool:
     return index.dtype in (dtypes.bool, dtypes.uint8)
 
 
+def _as_places(input: Tensor, index: Args) -> list[Any]:
+    """Turn each vector mask, as in `x[mask, labels[mask]]`, into the selection of its places."""
+    entries = list(index)
+    for dim, entry in enumerate(index):
+        is_vector_mask = type(entry) is Tensor and entry.dtype is dtypes.bool and entry.ndim == 1
+        if is_vector_mask and len(entry) == input.size(dim):
+            entries[dim] = Selection(arange(len(entry)), 0, Mask.of(entry))
+    return entries
+
+
 def _getitem(op: Operator, args: Args, kwargs: Kwargs) -> Any:
     input, index = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
     if not any(isinstance(entry, Selection) for entry in index):
         return _subscripted(input, index) if isinstance(input, Selection) else refuse(op, args, {})
-    first, entries = _aligned(op, index, 0)
+    first, entries = _aligned(op, _as_places(input, index), 0)
     if not isinstance(input, Selection) and not any(map(_is_mask, entries)):
         return Selection(input[tuple(entries)], first._dim, first._mask)
     is_filter = len(index) == first.ndim == 1 and first.dtype is dtypes.bool
@@ -174,6 +190,37 @@ def _getitem(op: Operator, args: Args, kwargs: Kwargs) -> Any:
         refuse(op, args, kwargs)
     narrower = first._moved_to(op.name, input._mask)._filled(False)
     return Selection(copied(input._full), 0, Mask.of(narrower))
+
+
+def _setitem(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Write at selected integer indices. The unselected ones write to a spare row."""
+    input, index, value = args[0], args[1] if isinstance(args[1], tuple) else (args[1],), args[2]
+    if not any(isinstance(entry, Selection) for entry in index):
+        return assign(op, args, kwargs)
+    first, entries = _aligned(op, _as_places(input, index), 0)
+    if isinstance(input, Selection) or first.ndim > 1 or any(map(_is_mask, entries)):
+        refuse(op, args, kwargs)
+    rank = input.ndim - len(index) + 1
+    if isinstance(value, Selection) and (value.ndim, value._dim) == (rank, 0):
+        value = value._moved_to(op.name, first._mask)._filled()
+    elif isinstance(value, Tensor) or np.ndim(value):
+        value = value if isinstance(value, Tensor) else to_tensor(value)
+        if isinstance(value, Selection) or (value.ndim >= rank and value.shape[-rank] != 1):
+            refuse(op, args, kwargs)
+    size = len(input)
+    check_range("index_put", entries[0], size, 0, negative=True)
+    rows = (entries[0].long() % size).where(first._mask.flat, size)
+    padded = cat([input, input[:1]])
+    padded[(rows, *entries[1:])] = value
+    input.copy_(padded[:size])
+
+
+def _gather(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    options = options_of(op, args, kwargs)
+    first, (input, index) = _aligned(op, [options.pop("input"), options.pop("index")], 0)
+    if shapes.wrap_dim(options["dim"], first.ndim) == first._dim:
+        refuse(op, args, kwargs)
+    return Selection(op.function(input, index=index, **options), first._dim, first._mask)
 
 
 def _look_up(op: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -199,6 +246,7 @@ def _index_add(op: Operator, args: Args, kwargs: Kwargs) -> Any:
 HANDLERS.update(
     unsqueeze=_unsqueeze, squeeze=_squeeze, view=_reshape, reshape=_reshape, cat=_join, stack=_join,
     index_add=_index_add, index_add_=_index_add, __getitem__=_getitem, flatten=_flatten, dot=_dot,
+    __setitem__=_setitem, gather=_gather,
 )  # fmt: skip
 HANDLERS["linalg.norm"] = _norm
 for _name in ("cross", "linalg.cross", "nn.functional.cosine_similarity"):

@@ -27,13 +27,20 @@ def look_ups(xp, F, x, w, i, m):
     return w.clone().index_add_(0, i[m], rows, alpha=2) + (F.normalize(x[m][i[m] > 0]) @ w[0]).sum()
 
 
+def writes(xp, F, x, w, i, m):
+    table = w.clone()
+    table[xp.arange(-1, 3)[m], i[m]] = x[m].gather(1, i[m][:, None])[:, 0] * x[m, i[m]]
+    table[i[m & (i == 2)] - 1] = 2.0
+    return table
+
+
 def vectors(xp, F, x, w, i, m):
     across = x[m].softmax(0).cumsum(0)[:, 0].dot(x[:, 1].masked_select(m))
     areas = xp.linalg.norm(x[m].cross(x[m] + 1, 1), dim=1)
     return F.cosine_similarity(x[m], x[m] @ w) * areas + across
 
 
-@pytest.mark.parametrize("program", [layers, views, look_ups, vectors])
+@pytest.mark.parametrize("program", [layers, views, look_ups, writes, vectors])
 def test_deferred_selections_match_pytorch(torch, program):
     def step(xp):
         loss = lambda *args: program(xp, xp.nn.functional, *args).sin().sum()

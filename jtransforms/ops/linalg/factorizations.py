@@ -185,7 +185,7 @@ def qr(A: Tensor, mode: str = "reduced") -> QRResult:
 @primitive("householder_product")
 def householder_product_p(a: jax.Array, tau: jax.Array) -> jax.Array:
     # JAX's own operator has no derivative.
-    first = jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=a.dtype), a.shape)
+    first = jnp.broadcast_to(jnp.eye(a.shape[-2], a.shape[-1], dtype=a.dtype), a.shape)
     vectors = (jnp.tril(a, -1) + first)[..., None, : tau.shape[-1]]
 
     def reflect(q: jax.Array, reflector: Any) -> tuple[jax.Array, None]:
