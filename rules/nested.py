@@ -1,11 +1,12 @@
-"""Batch rules for the primitives of nested tensors, whose arrays have their rows first.
+"""Batch rules for the primitives of nested tensors.
 
-The batch becomes one more dimension of each row. Examples with tables of their own are left to
-`jax.vmap`.
+The batch becomes one more dimension of each row, or one more of the heads. Examples with tables of
+their own are left to `jax.vmap`.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from jtransforms.core.batching import Pair, batched_at
@@ -17,27 +18,22 @@ from jtransforms.nested.kernels import put_rows_p, reduce_rows_p, scan_rows_p, t
 from .helpers import batch_rule, batch_size
 
 
-def _after_rows(op: Primitive, pairs: Any, is_table: list[bool], static: dict[str, Any]) -> Any:
-    """Run a primitive with the batch as dimension 1 of all its arrays."""
-    if any(pair.bdim is not None for pair, table in zip(pairs, is_table, strict=True) if table):
+def _along_rows(op: Primitive, x: Pair, owners: Pair, **static: Any) -> Any:
+    if owners.bdim is not None:
         return NotImplemented
-    size = batch_size(*pairs)
-    operands = [
-        pair.value if table else with_bdim_at(pair, 1, size)
-        for pair, table in zip(pairs, is_table, strict=True)
-    ]
-    return batched_at(op(*operands, **static), 1)
+    return Pair(op(with_bdim_at(x, 1, batch_size(x)), owners.value, **static), 1)
 
 
 for _op in (reduce_rows_p, scan_rows_p):
-    _op.batch_rule = lambda *pairs, _op=_op, **static: _after_rows(
-        _op, pairs, [False, True], static
-    )
+    _op.batch_rule = functools.partial(_along_rows, _op)
 
 
 @batch_rule(block_pairs_p)
 def _block_pairs(*pairs: Pair, **static: Any) -> Any:
-    return _after_rows(block_pairs_p, pairs, [i < TABLES for i in range(len(pairs))], static)
+    if any(table.bdim is not None for table in pairs[:TABLES]):
+        return NotImplemented
+    arrays = [with_bdim_at(pair, 0, batch_size(*pairs)) for pair in pairs[TABLES:]]
+    return batched_at(block_pairs_p(*(t.value for t in pairs[:TABLES]), *arrays, **static), 0)
 
 
 @batch_rule(take_rows_p)

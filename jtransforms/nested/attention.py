@@ -8,13 +8,13 @@ from typing import Any
 from jtransforms.core import dtypes, shapes
 from jtransforms.core.apply import apply_many, copied
 from jtransforms.core.layout import preserved_strides
-from jtransforms.core.tensor import Tensor
 from jtransforms.nested.base import Call, handles
-from jtransforms.nested.blocks import Peak, Weights, block_pairs_p
+from jtransforms.nested.blocks import block_pairs_p
 from jtransforms.nested.construction import from_dense, to_jagged
 from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.mapping import broadcast_by_component, nested_like
 from jtransforms.nested.pointwise import in_layout_of
+from jtransforms.nested.terms import Running, Weights
 from jtransforms.ops.choosing import where
 from jtransforms.ops.nn.common import floating
 from jtransforms.ops.nn.dropout import check_rate
@@ -70,33 +70,25 @@ def _by_blocks(
             f"{call.name}: expected one dtype, and as many features in the query as in the key; got "
             + ", ".join(f"{x.dtype} {x._describe()}" for x in (query, key, value))
         )
-    value = key._with(value._placed_as(call.name, key._rows))
-    q, k, v = (x._rows_first().to(dtypes.opmath(dtype)) for x in (query, key, value))
+    buffers = query._buffer, key._buffer, value._placed_as(call.name, key._rows)
+    q, k, v = (x.to(dtypes.opmath(dtype)) for x in buffers)
     if call["enable_gqa"]:
-        if q.ndim < 3 or any(not x.size(-2) or q.size(-2) % x.size(-2) for x in (k, v)):
+        if q.ndim < 3 or any(not x.size(-3) or q.size(-3) % x.size(-3) for x in (k, v)):
             raise RuntimeError(
                 f"{call.name}: the heads of the key {key._describe()} and the value "
                 f"{value._describe()} must divide those of the query {query._describe()}"
             )
-        k, v = (x.repeat_interleave(q.size(-2) // x.size(-2), -2) for x in (k, v))
-    heads = shapes.broadcast(*(x.shape[1:-1] for x in (q, k, v)), name=call.name)
-    q, k, v = (x.expand(len(x), *heads, x.size(-1)) for x in (q, k, v))
+        k, v = (x.repeat_interleave(q.size(-3) // x.size(-3), -3) for x in (k, v))
+    heads = shapes.broadcast(*(x.shape[:-2] for x in (q, k, v)), name=call.name)
+    q, k, v = (x.expand(*heads, *x.shape[-2:]) for x in (q, k, v))
     q = q * (1 / math.sqrt(max(q.size(-1), 1)) if call["scale"] is None else call["scale"])
     places = [table for x in (query, key) for table in (x._rows.starts(), x._rows.sizes())]
-
-    def over_pairs(term: Any, *arrays: Tensor) -> tuple[Tensor, ...]:
-        return apply_many(
-            block_pairs_p, *places, *arrays, term=term, causal=bool(call["is_causal"])
-        )
-
-    (peak,) = over_pairs(Peak(), q.detach(), k.detach())
-    peak = where(peak == -math.inf, 0, peak)
-    seeds = [randint(2**31 - 1, (len(x), *heads, 1)) for x in (q, k)] if rate else []
-    mixed, total = over_pairs(Weights(float(rate)), q, peak, k, v, *seeds)
+    seeds = [randint(2**31 - 1, (*x.shape[:-1], 1)) for x in (q, k)] if rate else []
+    static = {"term": Running(Weights(float(rate))), "causal": bool(call["is_causal"])}
+    mixed, total, _ = apply_many(block_pairs_p, *places, q, k, v, *seeds, **static)
     # A query that has no key to attend to gets zeros, as for dense tensors.
     result = mixed / where(total == 0, 1, total)
     result = (result * (1 / (1 - rate) if rate < 1 else 0) if rate else result).to(dtype)
-    buffer = result.movedim(0, -2)
-    if buffer.shape == query._buffer.shape:  # code views the heads side by side again
-        buffer = copied(buffer, preserved_strides(query._buffer._layout))
-    return query._with(buffer)
+    if result.shape == query._buffer.shape:  # code views the heads side by side again
+        result = copied(result, preserved_strides(query._buffer._layout))
+    return query._with(result)

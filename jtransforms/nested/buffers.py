@@ -68,8 +68,7 @@ def joined(parts: Sequence[Tensor], dtype: DType, count: int) -> Tensor:
         return concatenated(parts)
     if any(part.dtype is not dtype for part in parts):
         with np.errstate(all="ignore"):
-            real = lambda array: array if dtype.is_complex else array.real
-            arrays = [real(array).astype(dtype.dtype) for array in arrays]
+            arrays = [(x if dtype.is_complex else x.real).astype(dtype.dtype) for x in arrays]
     whole = np.concatenate([*arrays, np.zeros(missing, dtype.dtype)])
     return wrap(_beside(whole, access.contents(access.locate(parts[0]))))
 

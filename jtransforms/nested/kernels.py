@@ -45,7 +45,9 @@ def scan_rows_p(x: jax.Array, owners: jax.Array, *, kind: str) -> jax.Array:
     combine = {"sum": jnp.add, "prod": jnp.multiply}[kind]
     neutral = jnp.asarray(kind == "prod", x.dtype)
     begins = along_rows(owners != jnp.roll(owners, 1), x)
-    return jax.lax.associative_scan(functools.partial(_join, combine, neutral), (begins, x))[1]
+    join = functools.partial(_join, combine, neutral)
+    scanned: jax.Array = jax.lax.associative_scan(join, (begins, x))[1]
+    return scanned
 
 
 def _join(combine: Any, neutral: jax.Array, left: Any, right: Any) -> tuple[jax.Array, jax.Array]:

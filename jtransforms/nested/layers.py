@@ -158,7 +158,8 @@ def _jagged_product(left: Any, right: Any) -> Any:
 
 @handles("matmul", "linalg.matmul", "bmm")
 def _matmul(call: Call) -> Any:
-    left, right = call.tensors()
+    operands: list[Any] = call.tensors()
+    left, right = operands
     like, rank = call.nested()[0], max(left.ndim, right.ndim)
     if call.name == "bmm" and not (left.ndim == right.ndim == 3 and len(left) == len(right)):
         raise RuntimeError("bmm: expected two 3-D tensors with the same number of matrices")

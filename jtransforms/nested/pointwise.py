@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from jtransforms.core import access, checks, devices, dtypes
@@ -84,7 +85,9 @@ def _on_jagged(call: Call) -> Any:
 
     dense = call.converted(prepared)
     if is_shared:  # its derivative sums over all rows, so the slope must be finite in the padding
-        has_rows = lambda x: x.ndim == like.ndim - 1 and x.size(axis) == rows.capacity
+        has_rows: Callable[[Tensor], bool] = lambda x: (
+            x.ndim == like.ndim - 1 and x.size(axis) == rows.capacity
+        )
         dense = dense.converted(lambda x: rows.harmless(x, axis) if has_rows(x) else x)
     if not is_in_place:
         result = dense.run()

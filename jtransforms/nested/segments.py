@@ -90,7 +90,7 @@ class Segments:
         bound = bound_of(x.dtype, kind)
         neutral = math.copysign(math.inf, bound) if x.dtype.is_floating_point else bound
         if not self.rows.capacity:
-            return self.sum(x) + bound
+            return self.sum(x).add(bound)
         return where(self.sizes(x.ndim) > 0, self._reduce(x, kind, neutral), bound)
 
     def prod(self, x: Tensor) -> Tensor:

@@ -98,17 +98,17 @@ def _flatten(call: Call) -> Any:
             return x._exact("flatten").flatten(0, end - 1)
         if None in x._regular_sizes()[end + 1 :]:
             call.refuse("of the batch without every ragged dimension")
-        flat = as_nested_tensor(x, layout=StridedTensor._kind)._elements()  # type: ignore[attr-defined]
+        flat = as_nested_tensor(x, layout=StridedTensor._kind)._elements()
         return flat.view(-1, *x._regular_sizes()[end + 1 :])
     if isinstance(x, JaggedTensor) and not start <= x._dim <= end:
         dim = x._dim - (end - start) * (end < x._dim)
         return JaggedTensor(x._buffer.flatten(start - 1, end - 1), x._rows, dim)
     if isinstance(x, JaggedTensor) and x._dim == start:
         factor = math.prod(x._buffer.shape[start:end])
-        scaled: Any = (
+        offsets, lengths, window = (
             t if t is None else derive(_times, t, sizes=(factor,)) for t in x._rows.tables
         )
-        rows = Rows(*scaled, x._rows.capacity * factor, x._rows.packed)
+        rows = Rows(offsets, lengths, window, x._rows.capacity * factor, x._rows.packed)
         return JaggedTensor(x._buffer.flatten(start - 1, end - 1), rows, start)
     merged = lambda old: (*old[: start - 1], math.prod(old[start - 1 : end]), *old[end:])
     return _reshaped(x, merged, x.ndim - 1 - (end - start), copies=True)
@@ -140,7 +140,7 @@ def _view(call: Call) -> Any:
                 raise RuntimeError(f"{call.name}: {len(x)} components cannot become {len(other)}")
             remaining = iter(other._geometry.sizes)
             return _reshaped(x, lambda old: next(remaining), other.ndim - 1, copies)
-        given = other.shape
+        given: Any = other.shape
     else:
         given = next((call[name] for name in ("sizes", "shape", "size") if call[name]), ())
         given = given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given
@@ -273,7 +273,7 @@ def _cat(call: Call) -> Any:
     first = parts[0]
     dim = shapes.wrap_dim(call["dim"], first.ndim)
     is_jagged = isinstance(first, JaggedTensor)
-    others = lambda x: [
+    others: Callable[[Any], Any] = lambda x: [
         n for d, n in enumerate(x._regular_sizes()) if d != dim and (is_jagged or not d)
     ]
     if any(x.ndim != first.ndim or others(x) != others(first) for x in parts):

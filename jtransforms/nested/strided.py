@@ -170,7 +170,8 @@ class StridedTensor(NestedTensor):
         shapes.check_size("to_padded_tensor", shape, self.dtype)
         index = np.full(shape, NOWHERE)
         for position, (size, strides, at) in enumerate(geometry.places()):
-            index[(position, *map(slice, size))] = positions(size, strides) + at
+            corner: Any = (position, *map(slice, size))
+            index[corner] = positions(size, strides) + at
         keep = wrap(tables.constant(index != NOWHERE))
         return choose(keep, take_rows(self._buffer, tables.constant(index)), padding)
 
