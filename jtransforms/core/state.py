@@ -71,6 +71,8 @@ class Region(Protocol):
     fault: Value
 
     finished: bool
+    #: What `Storage.start` gave for storages of this region. A trace depends on that.
+    starts: dict[Storage, int | None]
 
     def stand_in(self, storage: Storage) -> Storage:
         """Return the storage that takes the place of an outside one while tracing."""
@@ -88,6 +90,8 @@ class Condition:
     def __init__(self, taken: Value) -> None:
         #: A batched Boolean scalar, which includes the enclosing conditions.
         self.taken = taken
+        #: The views taken in the branch, by id. Their metadata is the branch's own to change.
+        self.views: dict[int, Any] = {}
 
 
 class State(threading.local):

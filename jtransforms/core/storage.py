@@ -9,7 +9,7 @@ from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.chain import Chain
 from jtransforms.core.devices import at_home, home_of
 from jtransforms.core.donation import DONATION_BYTES
-from jtransforms.core.guards import may_intersect
+from jtransforms.core.guards import known_offset, may_intersect
 from jtransforms.core.layout import Layout
 from jtransforms.core.primitive import wrappers
 from jtransforms.core.state import EAGER, Level, state, trace_state
@@ -26,6 +26,7 @@ class Storage:
         "__weakref__",
         "born",
         "condition",
+        "copied_from",
         "external",
         "is_entropy",
         "layout",
@@ -60,6 +61,8 @@ class Storage:
         self.external = False
         #: The larger storage that replaced this one, and the steps from it to this one's value.
         self.moved: tuple[Storage, Chain] | None = None
+        #: The part of another storage that this one stands for. Storage offsets count from there.
+        self.copied_from: tuple[Storage, Layout] | None = None
         self.version = 0
         self.reads = 0
         #: Counts the changes to how existing tensors view this storage.
@@ -69,6 +72,17 @@ class Storage:
     def can_donate(self) -> bool:
         """Whether a write should reuse the array's buffer."""
         return self.owned and self.layout.nbytes >= DONATION_BYTES
+
+    def start(self) -> int | None:
+        """Return the byte at which users see this storage begin, if that can be known."""
+        if self.copied_from is None:
+            return 0
+        source, part = self.copied_from
+        before, offset = source.start(), known_offset(part)
+        start = None if before is None or offset is None else before + offset * part.dtype.itemsize
+        if self.region is not None:
+            self.region.starts[self] = start
+        return start
 
     def check_writable(self, name: str, layout: Layout) -> None:
         """Refuse a write to part of this storage that the running transforms could not honour."""

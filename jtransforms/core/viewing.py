@@ -27,7 +27,13 @@ def _view(tensor: Tensor, layout: Layout, chain: chains.Chain) -> Tensor:
     if not state.grad_enabled and (gate is None or not gate.reverse_only) and _is_recorded(tensor):
         gate = Gate(Storage(None, tensor._storage.layout), reverse_only=gate is None)
     base = tensor if tensor._base is None else tensor._base
-    return handle(tensor._storage, layout, chain, gate, base, trace_state())
+    return _noted(handle(tensor._storage, layout, chain, gate, base, trace_state()))
+
+
+def _noted(view: Tensor) -> Tensor:
+    if state.condition is not None:
+        state.condition.views[id(view)] = view
+    return view
 
 
 def _is_recorded(tensor: Tensor) -> bool:
@@ -79,6 +85,20 @@ def capacity(tensor: Tensor) -> int:
     return base.numel * base.dtype.itemsize // tensor.dtype.itemsize
 
 
+def storage_start(name: str, tensor: Tensor) -> int:
+    """Return the storage offset of the first element that a tensor's storage really holds.
+
+    It is 0, except in the copy that a differentiated argument gets.
+    """
+    start = locate(tensor).start()
+    if start is None:
+        raise RuntimeError(
+            f"{name}: the storage offset of this differentiated argument, viewed with shape "
+            f"{tensor._layout.shape}, is batched or traced. Pass a clone."
+        )
+    return start // tensor.dtype.itemsize
+
+
 def is_differentiating() -> bool:
     """Return whether a derivative, ours or JAX's, may be under way."""
     return any(level.kind != "vmap" for level in state.levels) or is_tracing()
@@ -89,7 +109,7 @@ def detached(tensor: Tensor) -> Tensor:
     settle(tensor)
     gate = Gate(Storage(None, tensor._storage.layout)) if is_differentiating() else None
     origin = trace_state()
-    return handle(tensor._storage, tensor._layout, tensor._chain, gate, None, origin)
+    return _noted(handle(tensor._storage, tensor._layout, tensor._chain, gate, None, origin))
 
 
 def check_rebindable(name: str, tensor: Tensor) -> None:
@@ -99,6 +119,17 @@ def check_rebindable(name: str, tensor: Tensor) -> None:
         raise RuntimeError(
             f"{name}: cannot change the shape or strides of a captured tensor of shape "
             f"{tensor._layout.shape} while tracing. Pass it as an argument of jt.jit, or use the "
+            "out-of-place operator."
+        )
+    condition = state.condition
+    if (
+        condition
+        and condition is not tensor._storage.condition
+        and id(tensor) not in condition.views
+    ):
+        raise RuntimeError(
+            f"{name}: cannot change the shape or strides of a tensor of shape "
+            f"{tensor._layout.shape} in a branch that only some examples of a vmap take. Use the "
             "out-of-place operator."
         )
 
@@ -124,6 +155,7 @@ def forward_storage(storage: Storage, larger: Storage) -> None:
         views.permute(dims=values.inverse_permutation(order)),
     )
     larger.born, larger.trace, larger.external = storage.born, storage.trace, storage.external
+    larger.copied_from = storage.copied_from
     larger.version = storage.version + 1
     for level in state.levels:
         if storage in level.admitted:
@@ -175,9 +207,11 @@ def resize(name: str, tensor: Tensor, shape: Shape) -> Tensor:
 def check_in_bounds(name: str, tensor: Tensor, layout: Layout) -> None:
     """Refuse a layout that reaches past the end of a tensor's storage."""
     span, room = extent(*layout.physical()), capacity(tensor)
+    is_copy = tensor._storage.copied_from is not None and tensor._storage.region is None
+    hint = ". A differentiated argument has only its own elements: pass its base" * is_copy
     message = (
         f"{name}: size {layout.shape}, strides {layout.strides} and storage offset {{}} are out of "
-        f"bounds for a storage of {room} elements"
+        f"bounds for a storage of {room} elements{hint}"
     )
     if span and layout.offset + span > room:
         raise RuntimeError(message.format(layout.offset))

@@ -18,6 +18,7 @@ from jtransforms.core import (
     guards,
     history,
     values,
+    viewing,
     views,
 )
 from jtransforms.core.devices import MemoryFormat
@@ -198,10 +199,13 @@ def is_tensor(obj: object) -> bool:
 @operator()
 def storage_offset(input: Tensor) -> int:
     """Return the position of the first element in the storage."""
+    start = viewing.storage_start("storage_offset", input)
     if (known := guards.known_offset(input._layout)) is not None:
-        return known
+        return start + known
     offset = views.offset_value(input._layout)
-    return int(checks.to_host(offset, "storage_offset()", "Compute it outside the transform."))
+    return start + int(
+        checks.to_host(offset, "storage_offset()", "Compute it outside the transform.")
+    )
 
 
 def _scalar(input: Tensor, action: str, way_out: str, error: type[Exception] = RuntimeError) -> Any:

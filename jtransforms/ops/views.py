@@ -295,7 +295,14 @@ def as_strided(
         )
     layout = input._layout.viewed(shape, strides)
     if storage_offset is not None:
-        layout = layout.but(offset=storage_offset, shifts=())
+        start = viewing.storage_start("as_strided", input)
+        if storage_offset < start and 0 not in shape:
+            raise RuntimeError(
+                f"as_strided: storage offset {storage_offset} reaches outside a differentiated "
+                f"argument that begins at {start}. Pass the whole base, and slice it inside the "
+                "function."
+            )
+        layout = layout.but(offset=storage_offset - start, shifts=())
     if layout.strided:
         viewing.check_in_bounds("as_strided", input, layout)
     return viewing.view_at(input, layout)

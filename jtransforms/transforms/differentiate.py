@@ -145,12 +145,16 @@ def run(
         for primal, storage in zip(primals, sources, strict=True):
             level.pinned.setdefault(storage, []).append(primal._layout)
         copies = list(map(private_copy, primals, map(level.wrap, entering, histories)))
+        for copy, primal, storage in zip(copies, primals, sources, strict=True):
+            copy._storage.copied_from = storage, primal._layout
         # The function may reshape its arguments in place, so it gets handles of its own.
         arguments = [handle(copy._storage, copy._layout) for copy in copies]
         result, aux = _split_aux(name, func(*trees.unflatten(structure, arguments)), has_aux)
         outputs, output_structure = _output_tensors(name, result)
         found = [level.unwrap(shed(access.read(output)))[1] for output in outputs]
     reached, level.reached = level.reached, {}
+    for copy in copies:
+        copy._storage.copied_from = access.locate(copy).copied_from = None
     written = [i for i, copy in enumerate(copies) if access.locate(copy).version]
     for i in written:
         seen = reached.get(sources[i], [])

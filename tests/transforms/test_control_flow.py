@@ -254,3 +254,14 @@ def test_a_checkpoint_may_capture_a_view_with_a_traced_offset():
     slopes = jt.vmap(jt.grad(jt.jit(f)), (None, 0))(table, jt.tensor([0, 1]))
     assert slopes.tolist() == [[[2], [0]], [[0], [6]]]
     assert jt.grad(scanned)(table).tolist() == [[0], [12]]
+
+
+def test_a_per_example_branch_may_reshape_only_its_own_tensors_in_place():
+    def own(m):
+        return m[:].t_()[0] + m.clone().t_()[0]
+
+    m, picks = jt.arange(8.0).view(2, 2, 2), jt.tensor([True, False])
+    mapped = jt.vmap(lambda m, pick, f: jt.cond(pick, f, lambda m: m[0], (m,)), (0, 0, None))
+    assert mapped(m, picks, own).tolist() == [[0, 4], [4, 5]]
+    with pytest.raises(RuntimeError, match="only some examples"):
+        mapped(m, picks, lambda m: m.t_()[0])

@@ -260,3 +260,16 @@ def test_jacfwd_passes_any_aux_through_when_columns_draw_differently():
     f = jt.jacfwd(lambda x: (2 * x, [x + 1, "note"]), has_aux=True, randomness="different")
     shifted, note = f(jt.tensor(X))[1]
     assert (shifted.tolist(), note) == ([2, 3, 4], "note")
+
+
+@pytest.mark.parametrize(
+    "transform", [jt.grad, lambda f: jt.grad(jt.jit(f)), lambda f: jt.jit(jt.grad(f))]
+)
+def test_storage_offsets_in_a_differentiated_slice_count_from_its_base(transform):
+    x = jt.arange(8.0)
+    slope = transform(lambda v: v.as_strided((), (), 3) * (v[1:].storage_offset() + 10))
+    assert slope(x[2:5]).tolist() == [0, 13, 0]
+    assert slope(x[1:4]).tolist() == [0, 0, 12]
+    assert slope(x[1::2]).tolist() == [0, 13, 0, 0]
+    with pytest.raises(RuntimeError, match="reaches outside"):
+        slope(x[4:7])

@@ -274,3 +274,18 @@ def test_the_storage_offset_of_a_sliced_argument_is_known():
     assert [f(x[at : at + 2]).tolist() for at in (2, 0, 2)] == [[3, 4], [1, 2], [3, 4]]
     assert len(traces) == 2
     assert jt.jit(lambda v: v.resize_(4) * 1)(x[4:]).tolist() == [4, 5, 0, 0]
+
+
+def test_an_object_argument_is_traced_again_when_its_attributes_are_rebound():
+    class Model:
+        def __init__(self):
+            self.weights, self.scale, self.itself = [jt.ones(())], 1, self
+
+    model, (f, traces) = Model(), counted(lambda m: m.weights[0] * m.scale)
+    assert f(model).item() == 1
+    model.weights[0].add_(1)
+    assert (f(model).item(), len(traces)) == (2, 1)
+    model.weights[0] = jt.tensor(3.0)
+    assert f(model).item() == 3
+    model.scale = 2
+    assert f(model).item() == 6

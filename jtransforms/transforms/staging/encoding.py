@@ -8,6 +8,7 @@ import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -46,7 +47,7 @@ def _static_key(value: Any) -> Any:
         items = value.items() if isinstance(value, dict) else value
         return type(value), tuple(map(_static_key, items))
     if isinstance(value, Hashable):
-        return type(value), value
+        return type(value), value, _attributes_key(value)
     if isinstance(value, set):
         return set, frozenset(value)
     if isinstance(value, np.ndarray):
@@ -57,6 +58,22 @@ def _static_key(value: Any) -> Any:
         f"jit: an argument of type {type(value).__name__} is no tensor, array or pytree, "
         "and cannot be hashed as a static one. Close over it instead."
     )
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain, value.values() if type(value) is dict else value))
+    return value is None or isinstance(value, (int, float, complex, str, Tensor))
+
+
+def _attributes_key(value: Any) -> Any:
+    """Return a key for the numbers, strings and tensors in an object that is hashed by identity."""
+    kind = type(value)
+    is_ours = kind.__module__.partition(".")[0] == "jtransforms"
+    if is_ours or kind.__hash__ is not object.__hash__ or isinstance(value, (type, ModuleType)):
+        return None
+    attributes = getattr(value, "__dict__", {}).items()
+    return tuple([(name, _static_key(x)) for name, x in attributes if _is_plain(x)])
 
 
 def _is_mutable(kind: type) -> bool:

@@ -8,6 +8,7 @@ one had tensors and the other arrays. So a field with the form of another argume
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 from jtransforms.core import dtypes
 from jtransforms.transforms.staging.encoding import Encoder, Form

@@ -188,6 +188,11 @@ class Program:
         jax.make_jaxpr(enclosing)()
         self.captures = list(region.captures.values())
         self._guards = region.guards
+        self._starts = [
+            (position, region.starts[inner])
+            for position, inner in enumerate(region.stand_ins.values())
+            if inner in region.starts
+        ]
         #: Tensors that the trace made and kept. The program holds their first contents, so it is
         #: stale once there are any: a new trace will capture them.
         self.escaped = region.escaped
@@ -301,7 +306,7 @@ class Program:
             if look() != seen:
                 return None
             regions.observe(key, look)
-        if not self.captures and not self._guards:
+        if not (self.captures or self._guards or self._starts):
             return Bound(inputs.storages, inputs.packer)
         storages, packer, explicit = (
             inputs.storages.copy(),
@@ -322,6 +327,7 @@ class Program:
                 return None
             storages.append(storage)
         holds = all(guard.holds(packer.leaves) for guard in self._guards)
+        holds = holds and all(storages[at].start() == start for at, start in self._starts)
         return Bound(storages, packer) if holds else None
 
     def leaves_after(self, leaves: list[Value], outputs: Sequence[Value]) -> list[Value]:

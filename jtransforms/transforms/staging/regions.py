@@ -27,6 +27,7 @@ class Region:
         self.observers: dict[Hashable, Callable[[], object]] = {}
         #: The storages that were made here, and that have since been used outside.
         self.escaped: list[Storage] = []
+        self.starts: dict[Storage, int | None] = {}
         self._born = state.levels[-1].serial if state.levels else 0
 
     def __enter__(self) -> Self:
@@ -65,6 +66,7 @@ class Region:
         inner.region, inner.trace, inner.born = self, self.trace, self._born
         inner.external = outer.external or self.parent is None
         inner.condition, inner.is_entropy = outer.condition, outer.is_entropy
+        inner.copied_from = outer, outer.layout
         return inner
 
     def trace_back(self, values: Sequence[Value]) -> tuple[Sequence[Any], Sequence[Value]]:
