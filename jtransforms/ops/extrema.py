@@ -175,9 +175,13 @@ def min(
     return _any_form("min", _MIN, input, dim, keepdim, other)
 
 
-# By position a tensor is `other`, but as `dim=` it is a dimension.
-for _function in (max, min):
-    operator_of(_function).signature.by_name["dim"] = parameter_for("int")
+def _read_named_dim_as_number() -> None:
+    """By position a tensor is `other`, but as `dim=` it is a dimension."""
+    for function in (max, min):
+        operator_of(function).signature.by_name["dim"] = parameter_for("int")
+
+
+_read_named_dim_as_number()
 
 
 @operator(tags=REDUCTION)
