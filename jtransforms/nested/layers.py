@@ -13,6 +13,7 @@ from jtransforms.nested.construction import as_nested_tensor, to_jagged
 from jtransforms.nested.jagged import JaggedTensor, RaggedSize
 from jtransforms.nested.mapping import broadcast_by_component, by_component, nested_like
 from jtransforms.nested.pointwise import as_jagged, in_layout_of, is_packable, pointwise
+from jtransforms.nested.projection import projected
 from jtransforms.nested.rows import Rows, may_be_tracked, running_total, take_rows
 from jtransforms.nested.strided import StridedTensor
 from jtransforms.nested.tables import derive
@@ -62,7 +63,13 @@ def _rowwise(call: Call) -> Any:
         return nested_like(x, by_component(call))
     rows, axis = x._rows, x._dim - 1
     if call.name == "linear":
-        buffer = _factor(x, call["weight"])
+        weight, bias = call["weight"], call["bias"]
+        buffer = _factor(x, weight)
+        if bias is not None and bias.ndim > 1:
+            call.refuse("with a bias of more than one dimension")
+        is_usual = bias is None or (bias.dtype is x.dtype and bias.shape == weight.shape[:1])
+        if is_usual and weight.ndim == 2 and (product := projected(buffer, weight.T)) is not None:
+            return x._with(product if bias is None else product + bias)
     elif call["scale_grad_by_freq"] or call["max_norm"] is not None:  # these count the indices
         return _without_padding(call, x)
     elif shape is None:
@@ -148,7 +155,9 @@ def _jagged_product(left: Any, right: Any) -> Any:
         return None
     if right.ndim < rank or len(right) == 1:
         shared = right[0] if right.ndim == rank else right
-        return left._with(matmul(_factor(left, shared), shared))
+        buffer = _factor(left, shared)
+        product = projected(buffer, shared)
+        return left._with(matmul(buffer, shared) if product is None else product)
     if back != 2 or len(right) != len(left) or right.size(-1) * right.size(-2) > _SMALL_MATRIX:
         return None
     vectors = rows.masked(left._rows_first()).unsqueeze(-2)

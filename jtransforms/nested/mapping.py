@@ -194,8 +194,9 @@ def nested_like(like: NestedTensor, result: Any, dim: int | None = None) -> Any:
     """
 
     def convert(tensor: Tensor) -> Tensor:
-        if tensor.is_nested:
-            return tensor
+        if isinstance(tensor, NestedTensor):
+            fits = isinstance(like, StridedTensor) or tensor._regular_sizes().count(None) == 1
+            return as_nested_tensor(tensor, layout=like._kind) if fits else tensor
         if isinstance(like, JaggedTensor):
             return from_dense(tensor, like._dim if dim is None else dim)
         if tensor.ndim == 1:

@@ -167,3 +167,25 @@ def test_attention_dropout_is_unbiased_and_differentiable():
     gradient, value = jt.jit(jt.grad_and_value(total))(x)
     assert_close(gradient.sum(), value, 1e-4)
     assert 0 < abs(value.item() - 120) < 5
+
+
+def test_projections_have_batched_and_second_derivatives():
+    loss = lambda w, x: F.linear((x @ w).sin(), w, w[:, 0]).square().sum()
+    looped = lambda w, parts: sum(loss(w, part) for part in parts)
+    for derive, w in [
+        (jt.hessian, normal(2, 3)),
+        (lambda f: jt.jacrev(jt.grad(f)), normal(2, 3)),
+        (lambda f: jt.vmap(jt.grad(f), (0, None)), normal(4, 2, 3)),
+    ]:
+        assert_close(
+            jt.jit(derive(loss))(w, jagged(3, 1, 3)), jt.jit(derive(looped))(w, PARTS), 1e-4
+        )
+
+
+def test_attention_with_a_nested_mask_stays_jagged():
+    x = jagged(3, 1, 3)
+    got = jt.jit(lambda x: F.scaled_dot_product_attention(x, x, x, x @ x.mT > 0))(x)
+    parts = map(jt.tensor, PARTS)
+    want = [F.scaled_dot_product_attention(p, p, p, p @ p.T > 0) for p in parts]
+    assert got.layout is jt.jagged
+    assert_close(list(got.unbind()), want)
