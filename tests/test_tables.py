@@ -5,7 +5,7 @@ import ast
 from jtransforms.core.operator import OPERATORS
 from jtransforms.core.primitive import PRIMITIVES
 from jtransforms.core.views import VIEWS
-from tools import stubs
+from tools import reference, stubs
 
 
 def test_every_primitive_has_a_batch_rule():
@@ -26,3 +26,7 @@ def test_method_stub_is_current():
         return [ast.dump(member) for member in ast.parse(text).body[-1].body]
 
     assert members(stubs.PATH.read_text()) == members(stubs.generate()), "run `make stubs`"
+
+
+def test_api_reference_is_current():
+    assert reference.PATH.read_text() == reference.generate(), "run `make stubs`"
