@@ -38,6 +38,12 @@ class Expected(NamedTuple):
 
 EXPECTED = (
     Expected(
+        ("argsort",),
+        ("value", "jit", "vmap", "32-bit"),
+        "Ties keep their order. PyTorch's order of ties is unspecified without `stable=True`.",
+        differs=True,
+    ),
+    Expected(
         (
             "argwhere",
             "bincount",

@@ -262,6 +262,8 @@ def addr(
                 f"addr: {label}={factor!r} is not a number of the kind that a {dtype} result holds"
             )
     product = _outer_product(vec1, vec2, dtype)
+    if alpha == 0:  # unlike the BLAS products, this one keeps its NaNs
+        product, alpha = product * alpha, 1
     return add_to_product("addr", product, converted(input, dtype), alpha, beta)
 
 

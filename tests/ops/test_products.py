@@ -139,3 +139,9 @@ def test_bfloat16_products_accumulate_in_float32():
 def test_bad_operands_are_named_in_logical_shapes(call, message):
     with pytest.raises(RuntimeError, match=message):
         jt.vmap(call)(jt.ones(5, 2, 3))
+
+
+def test_a_zero_alpha_keeps_nans_in_addr_only():
+    nan, one = jt.tensor([float("nan")]), jt.ones(1, 1)
+    assert jt.addr(one, nan, nan, alpha=0).isnan().item()
+    assert jt.addmm(one, nan[None], nan[None], alpha=0).item() == 1
