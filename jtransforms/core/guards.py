@@ -26,7 +26,7 @@ class Guard(NamedTuple):
     def holds(self, leaves: Sequence[Value]) -> bool:
         """Return whether the fact is also true of another call's arrays."""
         values = [leaves[source] if type(source) is int else source for source in self.sources]
-        return observe(self.summary, *values) == self.fact
+        return bool(observe(self.summary, *values) == self.fact)
 
 
 def observe(summary: Callable[..., Hashable], *values: Value) -> Any:

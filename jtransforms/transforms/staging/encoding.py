@@ -68,7 +68,7 @@ def _is_plain(value: Any) -> bool:
 
 def _attributes_key(value: Any) -> Any:
     """Return a key for the numbers, strings and tensors in an object that is hashed by identity."""
-    kind = type(value)
+    kind: Any = type(value)
     is_ours = kind.__module__.partition(".")[0] == "jtransforms"
     if is_ours or kind.__hash__ is not object.__hash__ or isinstance(value, (type, ModuleType)):
         return None
