@@ -174,6 +174,8 @@ def on_four_devices():
 
 def as_one_of_two_processes(address, rank):
     jax.config.update("jax_num_cpu_devices", 1)
+    # With a warm persistent cache, the processes can hang in their first collective on JAX 0.12.
+    jax.config.update("jax_enable_compilation_cache", False)
     jax.distributed.initialize(
         coordinator_address=address,
         coordinator_bind_address=address,

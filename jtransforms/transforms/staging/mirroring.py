@@ -24,6 +24,7 @@ def mirrored(form: Form, encoder: Encoder) -> Form:
 
     def outline(form: Form) -> Hashable:
         """Return the containers and shapes of a tree of floats, and `None` for any other tree."""
+        dtype: Any
         if type(form) is int or form[0] == "array":
             leaf: Any = storages[form].layout if type(form) is int else encoder.values[form[1]]
             shape, dtype = leaf.shape, getattr(leaf.dtype, "dtype", leaf.dtype)
