@@ -5,13 +5,11 @@ from jtransforms.nested import attention, layers, pytree, reductions, shaping  #
 from jtransforms.nested.base import NestedTensor
 from jtransforms.nested.construction import (
     as_nested_tensor,
-    masked_select,
-    narrow,
     nested_tensor,
     nested_tensor_from_buffer,
     nested_tensor_from_jagged,
-    to_padded_tensor,
 )
+from jtransforms.nested.unpadding import masked_select, narrow, to_padded_tensor
 
 __all__ = [
     "NestedTensor",

@@ -18,20 +18,22 @@ from jtransforms.core.types import Shape, Value
 from jtransforms.nested import buffers, jagged, tables
 from jtransforms.nested.base import NestedTensor
 from jtransforms.nested.jagged import JaggedTensor
-from jtransforms.nested.rows import NOWHERE, Rows, running_total, take_rows
+from jtransforms.nested.rows import NOWHERE, Rows, running_total
 from jtransforms.nested.strided import Geometry, StridedTensor, viewing_all
 from jtransforms.nested.tables import check_components, derive
 
 Layout = devices.layout
 
 
-def _is_jagged(name: str, layout: Any) -> bool:
+def wants_jagged(name: str, layout: Any) -> bool:
+    """Return whether a `layout` argument asks for the jagged layout."""
     if layout is not None and not isinstance(layout, Layout):
         raise RuntimeError(f"{name}: layout must be jt.strided or jt.jagged, got {layout!r}")
     return layout is Layout.jagged
 
 
-def _dense(name: str, data: Any) -> Tensor:
+def dense_argument(name: str, data: Any) -> Tensor:
+    """Convert an argument that may not be nested."""
     tensor = convert.to_tensor(data)
     if tensor.is_nested:
         raise RuntimeError(f"{name}: expected a dense tensor, got a nested one")
@@ -102,7 +104,7 @@ def _components(name: str, data: Any, dtype: DType | None) -> list[Tensor]:
         raise TypeError(f"{name}: expected a list of tensors, got {type(data).__name__}")
     dtype = None if dtype is None else dtypes.canonical(dtype)
     made = (x if isinstance(x, Tensor) else wrap(convert.to_value(x, dtype)) for x in data)
-    return [_dense(name, tensor) for tensor in made]
+    return [dense_argument(name, tensor) for tensor in made]
 
 
 @api_boundary
@@ -125,7 +127,7 @@ def nested_tensor(
     if pin_memory:
         raise NotImplementedError(f"{name}: XLA owns the memory, so it cannot be pinned")
     parts = [viewing.detached(part) for part in _components(name, tensor_list, dtype)]
-    return _from_list(name, parts, dtype, device, _is_jagged(name, layout))
+    return _from_list(name, parts, dtype, device, wants_jagged(name, layout))
 
 
 @api_boundary
@@ -140,7 +142,7 @@ def as_nested_tensor(
     A list is copied. A contiguous dense tensor, whose first dimension is the batch, is viewed.
     """
     name = "as_nested_tensor"
-    is_jagged = _is_jagged(name, layout)
+    is_jagged = wants_jagged(name, layout)
     if not isinstance(ts, Tensor):
         return _from_list(name, _components(name, ts, dtype), dtype, device, is_jagged)
     source: Any = ts.to(dtype=dtype, device=device)
@@ -186,8 +188,9 @@ def to_strided(nested: Any) -> StridedTensor:
     return StridedTensor(elements, Geometry.packed(sizes, nested.ndim - 1))
 
 
-def _integers(name: str, what: str, data: Any, rank: int = 1) -> Value:
-    tensor = _dense(name, data)
+def integer_table(name: str, what: str, data: Any, rank: int = 1) -> Value:
+    """Convert offsets or lengths to a table."""
+    tensor = dense_argument(name, data)
     if tensor.ndim != rank or (tensor.dtype.category != dtypes.INTEGRAL and tensor.numel()):
         raise RuntimeError(
             f"{name}: {what} must be a {rank}-D tensor of integers, got shape {tuple(tensor.shape)} "
@@ -260,7 +263,7 @@ def nested_tensor_from_jagged(
         max_seqlen: A promise about the longest component, which is checked.
     """
     name, dim = "nested_tensor_from_jagged", 1 if jagged_dim is None else jagged_dim
-    buffer = _dense(name, values)
+    buffer = dense_argument(name, values)
     if not 1 <= dim <= buffer.ndim:
         raise ValueError(
             f"{name}: jagged_dim must be from 1 to {buffer.ndim} for values of shape "
@@ -268,9 +271,9 @@ def nested_tensor_from_jagged(
         )
     if offsets is None and lengths is None:
         raise RuntimeError(f"{name}: at least one of offsets and lengths is required")
-    sizes = None if lengths is None else _integers(name, "lengths", lengths)
+    sizes = None if lengths is None else integer_table(name, "lengths", lengths)
     bounds = (
-        derive(running_total, sizes) if offsets is None else _integers(name, "offsets", offsets)
+        derive(running_total, sizes) if offsets is None else integer_table(name, "offsets", offsets)
     )
     if not bounds.shape[0] or (sizes is not None and sizes.shape[0] != bounds.shape[0] - 1):
         raise RuntimeError(
@@ -309,7 +312,7 @@ def nested_tensor_from_buffer(
         offsets: Where each component starts. By default they follow each other from 0.
     """
     name = "nested_tensor_from_buffer"
-    buffer = _dense(name, buffer)
+    buffer = dense_argument(name, buffer)
     if buffer.ndim != 1 or not buffer.is_contiguous():
         raise RuntimeError(
             f"{name}: the buffer must be 1-D and contiguous, got {buffer.ndim} dimensions of shape "
@@ -344,94 +347,3 @@ def nested_tensor_from_buffer(
                 f"{name}: component {position} (size {size}, strides {steps}, offset {at}) {fault}"
             )
     return StridedTensor(viewing.view_of(buffer), geometry)
-
-
-def _broadcast(xp: Any, entries: Any, count: int) -> Any:
-    return xp.broadcast_to(entries, (count,))
-
-
-def _leaves_row(xp: Any, starts: Any, lengths: Any, width: Any) -> Any:
-    return (starts < 0) | (lengths < 0) | (lengths > width - starts)
-
-
-def _row_offsets(xp: Any, starts: Any, lengths: Any, width: int) -> Any:
-    placed = starts + width * xp.arange(starts.shape[0])
-    return xp.concatenate([placed, xp.sum(placed[-1:] + lengths[-1:], keepdims=True)])
-
-
-@api_boundary
-def narrow(
-    tensor: Tensor,
-    dim: int,
-    start: int | Tensor,
-    length: int | Tensor,
-    layout: Layout = Layout.strided,
-) -> NestedTensor:
-    """View `length[i]` entries from `start[i]` on, along `dim`, of each `tensor[i]`.
-
-    `start` and `length` are integers or vectors. For the jagged layout `dim` must be 1, and the
-    first two dimensions must be viewable as one.
-    """
-    name = "nested.narrow"
-    is_jagged, tensor = _is_jagged(name, layout), _dense(name, tensor)
-    dim = shapes.wrap_dim(dim, tensor.ndim)
-    if dim == 0 or (is_jagged and dim != 1):
-        wanted = "1 for the jagged layout" if is_jagged else "a dimension after the batch"
-        raise RuntimeError(
-            f"{name}: dim must be {wanted}, got {dim} for shape {tuple(tensor.shape)}"
-        )
-    count, width = len(tensor), tensor.size(dim)
-    given = [_dense(name, x) for x in (start, length)]
-    if any(tuple(x.shape) not in ((), (1,), (count,)) for x in given):
-        raise RuntimeError(
-            f"{name}: start and length need one entry, or one for each of {count} rows"
-        )
-    starts, lengths = (
-        derive(_broadcast, _integers(name, "start and length", x, x.ndim), sizes=(count,))
-        for x in given
-    )
-    message = f"{name}: component {{}} does not lie within the {width} entries of dimension {dim}"
-    limit = tables.constant(width)
-    check_components(_leaves_row, starts, lengths, limit, error=RuntimeError, message=message)
-    if is_jagged:
-        offsets = derive(_row_offsets, starts, lengths, sizes=(width,))
-        buffer = tensor.view(count * width, *tensor.shape[2:])
-        return JaggedTensor(buffer, Rows(offsets, lengths, None, len(buffer), False))
-    firsts, counts = (tables.contents(name, table).tolist() for table in (starts, lengths))
-    parts = [tensor[i].narrow(dim - 1, firsts[i], counts[i]) for i in range(count)]
-    return viewing_all(parts, tensor, tensor.ndim - 1)
-
-
-def _row_counts(xp: Any, mask: Any) -> Any:
-    return xp.sum(mask, -1).reshape(math.prod(mask.shape[:-1]))
-
-
-def _chosen(xp: Any, mask: Any, capacity: int) -> Any:
-    order = xp.argsort(~mask.reshape(mask.size), stable=True)
-    return xp.concatenate([order, xp.full(capacity, NOWHERE)])[:capacity]
-
-
-@api_boundary
-def masked_select(tensor: Tensor, mask: Tensor) -> JaggedTensor:
-    """Return a jagged tensor with the chosen elements of each row of the last dimension."""
-    name = "nested.masked_select"
-    tensor, mask = _dense(name, tensor), _dense(name, mask)
-    if mask.dtype is not dtypes.bool or not tensor.ndim:
-        raise RuntimeError(
-            f"{name}: expected a tensor with at least one dimension and a Boolean mask, got shape "
-            f"{tuple(tensor.shape)} and {mask.dtype}"
-        )
-    chosen = access.read(mask.expand(tensor.shape))
-    rows = Rows.of_lengths(derive(_row_counts, chosen), tensor.numel())
-    index = derive(_chosen, chosen, sizes=(rows.capacity,))
-    return JaggedTensor(rows.guarded(take_rows(tensor.flatten(), index)), rows)
-
-
-@api_boundary
-def to_padded_tensor(
-    input: NestedTensor, padding: float, output_size: Sequence[int] | None = None
-) -> Tensor:
-    """Return a dense copy of a nested tensor, with `padding` after the end of each component."""
-    if not isinstance(input, NestedTensor):
-        raise TypeError(f"to_padded_tensor: expected a nested tensor, got {type(input).__name__}")
-    return input.to_padded_tensor(padding, output_size)
