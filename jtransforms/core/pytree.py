@@ -55,6 +55,11 @@ class LiveLeaf:
         """The NumPy dtype."""
         return self._value.dtype
 
+    @property
+    def weak_type(self) -> NoReturn:
+        """JAX asks for this when it is about to trace the leaf as an array."""
+        refuse_live("A JAX operation")
+
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse_live("Conversion to an array")
 

@@ -81,6 +81,11 @@ class Tensor(Methods):
         return self._layout.dtype
 
     @property
+    def __numpy_dtype__(self) -> Any:
+        # `jnp.asarray` asks NumPy for the type before it converts.
+        return self.dtype.dtype
+
+    @property
     def ndim(self) -> builtins.int:
         """The number of dimensions."""
         return len(self._layout.shape)

@@ -36,3 +36,11 @@ def test_views_and_fresh_tensors_are_one_kind_of_pytree():
     )
     assert jax.tree.leaves(jax.tree.map(lambda _: "anything", x)) == ["anything"]
     assert (jax.device_get(x) + 1).tolist() == [[2, 2], [2, 2]]
+
+
+def test_jax_converts_a_plain_tensor_and_refuses_a_tracked_one():
+    x = jt.tensor([1.0, 2.0])
+    assert jax.numpy.asarray(x).tolist() == [1, 2]
+    for function in (jax.numpy.asarray, jax.numpy.sin):
+        with pytest.raises(TypeError, match="call_jax"):
+            jt.grad(function)(x)

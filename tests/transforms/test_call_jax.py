@@ -78,7 +78,7 @@ def test_a_closure_is_read_afresh():
 
 @pytest.mark.parametrize("use", [lambda a, w: a * w, lambda a, w: jnp.sin(w) * a, lambda a, w: w])
 def test_a_captured_tracked_tensor_is_refused(use):
-    with pytest.raises((TypeError, ValueError), match="call_jax|__jax_array__"):
+    with pytest.raises(TypeError, match="call_jax"):
         jt.grad(lambda w: jt.call_jax(lambda a: use(a, w), w))(jt.tensor(1.0))
 
 
