@@ -42,9 +42,9 @@ frac = unary(
     Promotion.DEFAULT, accepts=(FLOATING,),
 )  # fmt: skip
 nextafter = binary(
-    "nextafter", lambda x, y: jnp.nextafter(*jax.lax.stop_gradient((x, y))),
+    "nextafter", with_slopes(jnp.nextafter, lambda t, _, x, y: jnp.where(x != y, t, 0), None),
     "Return the next representable value after `input`, toward `other`.",
-    accepts=(FLOATING,), widen=False, differentiable=False,
+    accepts=(FLOATING,), widen=False,
 )  # fmt: skip
 
 

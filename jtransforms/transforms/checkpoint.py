@@ -15,8 +15,9 @@ from jtransforms.core.tape import Backward
 from jtransforms.core.types import Value
 from jtransforms.transforms.staging import calls
 from jtransforms.transforms.staging.encoding import Encoder
+from jtransforms.transforms.staging.inputs import Inputs
 from jtransforms.transforms.staging.packing import Packer, can_stage, components, unpack
-from jtransforms.transforms.staging.program import Inputs, Program
+from jtransforms.transforms.staging.program import Program
 
 
 @dataclass

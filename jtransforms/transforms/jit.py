@@ -12,9 +12,10 @@ from jtransforms.core.state import EAGER, state, trace_state
 from jtransforms.transforms.staging import calls
 from jtransforms.transforms.staging.direct import DirectCalls
 from jtransforms.transforms.staging.encoding import Decoder, Encoder, Form
+from jtransforms.transforms.staging.inputs import Inputs
 from jtransforms.transforms.staging.mirroring import mirrored
 from jtransforms.transforms.staging.packing import can_stage
-from jtransforms.transforms.staging.program import Inputs, Program, Programs
+from jtransforms.transforms.staging.program import Program, Programs
 from jtransforms.transforms.vmap import name_of
 
 P = ParamSpec("P")

@@ -159,3 +159,7 @@ def test_a_learning_rate_may_be_traced_or_batched():
     assert jt.jit(jt.vmap(step))(jt.tensor([0.5, 2.0])).tolist() == [[-0.5, -1.5], [-5, -9]]
     with pytest.raises(RuntimeError, match="cannot scale"):
         jt.jit(lambda rate: jt.arange(2).add(1, alpha=rate))(jt.tensor(0.5))
+
+
+def test_nextafter_has_pytorchs_slopes():
+    check_op(lambda xp, x, y: xp.nextafter(x, y), np.float32([1, 2]), np.float32([3, 2]))

@@ -14,7 +14,8 @@ from jtransforms.core.storage import Storage
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
 from jtransforms.transforms.staging.encoding import Decoder, Encoder, Form
-from jtransforms.transforms.staging.program import Bound, Inputs, Program
+from jtransforms.transforms.staging.inputs import Inputs
+from jtransforms.transforms.staging.program import Bound, Program
 
 
 @dataclass(slots=True)

@@ -16,13 +16,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
-from jax.extend.core import ClosedJaxpr, set_current_trace, take_current_trace
+from jax.extend.core import ClosedJaxpr, take_current_trace
 
-from jtransforms.core import access, dtypes
+from jtransforms.core import access
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.donation import DONATION_BYTES
-from jtransforms.core.guards import Guard
-from jtransforms.core.meshes import explicit_sharding, has_many_devices
+from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import EAGER, state, trace_state
 from jtransforms.core.storage import Storage, entropy_lock
@@ -30,103 +29,12 @@ from jtransforms.core.tape import Backward, Edge, Node
 from jtransforms.core.types import Value
 from jtransforms.transforms.factoring.rewrite import factored
 from jtransforms.transforms.staging import regions
+from jtransforms.transforms.staging.inputs import Inputs, Tracing
 from jtransforms.transforms.staging.packing import Form, Packer, can_stage, unpack
-from jtransforms.transforms.staging.regions import Region
 from jtransforms.transforms.staging.templates import Template, export
 
 #: `function(storages, values)` gives values. It may capture other storages, and write to any.
 Function = Callable[[list[Storage], list[Value]], Sequence[Value]]
-
-
-class Inputs:
-    """The explicit inputs of one call."""
-
-    __slots__ = ("forms", "packer", "storages", "values")
-
-    def __init__(self, storages: Sequence[Storage], values: Sequence[Value]) -> None:
-        self.storages = list(storages)
-        self.values = values
-        self.packer = Packer()
-        self.forms = self.packer.pack_all([*[storage.value for storage in storages], *values])
-
-    def key(self) -> Hashable:
-        """Return all that a trace depends on, apart from the function and what it captures."""
-        levels = state.levels
-        return (
-            self.forms,
-            tuple([storage.layout for storage in self.storages]),
-            tuple(map(_type_of, self.values)),
-            tuple([level.signature() for level in levels]) if levels else (),
-            state.grad_enabled,
-            state.grad_floor > 0,
-            dtypes.x64_enabled(),
-            dtypes.get_default_dtype(),
-            jax.default_matmul_precision.value,
-            jax.sharding.get_abstract_mesh(),
-            tuple(map(explicit_sharding, self.packer.leaves)) if has_many_devices() else (),
-        )
-
-
-def _type_of(value: Value) -> Any:
-    if not hasattr(value, "shape"):
-        return type(value)
-    return value.shape, value.dtype, getattr(value, "weak_type", False)
-
-
-@dataclass(slots=True)
-class _Capture:
-    """A storage that the function closes over, and what the trace assumed about it."""
-
-    storage: Storage
-    layout_version: int
-    form: Form = None
-    #: Its position among the explicit storages, if it was one of them too.
-    position: int | None = None
-
-
-class _Tracing(Region):
-    """Gives each captured storage placeholders, which end up among the jaxpr's constants."""
-
-    def __init__(self, name: str, inputs: Inputs, checks: bool) -> None:
-        super().__init__(name, checks)
-        self.inputs = inputs
-        self.packer = inputs.packer.copy()
-        self.leaves: list[Value] = []
-        self.edges: dict[int, list[Edge]] = {}
-        self.captures: dict[Storage, _Capture] = {}
-        self.outer_trace: Any = None
-        self.guards: list[Guard] = []
-
-    def trace_back(self, values: Sequence[Value]) -> tuple[Sequence[Any], Sequence[Value]]:
-        places = {id(leaf): place for place, leaf in enumerate(self.leaves)}
-        sources = [places.get(id(value), value) for value in values]
-        return sources, [self.packer.leaves[s] if type(s) is int else s for s in sources]
-
-    def stand_in(self, storage: Storage) -> Storage:
-        outer = self.outside(storage)
-        if outer not in self.captures and outer in self.stand_ins:
-            position = self.inputs.storages.index(outer)
-            self.captures[outer] = _Capture(storage, storage.layout_version, position=position)
-        elif outer not in self.captures:
-            form = self.packer.pack(access.contents(outer))
-            self.captures[outer] = _Capture(storage, storage.layout_version, form)
-            self.admit(outer, self.rebuild(form))
-        return super().stand_in(storage)
-
-    def admit(self, outer: Storage, value: Value) -> Storage:
-        inner = super().admit(outer, value)
-        inner.external = True
-        return inner
-
-    def rebuild(self, form: Form) -> Value:
-        """Return the traced twin of a value that the packer has taken in."""
-        with set_current_trace(self.outer_trace):
-            for leaf in self.packer.leaves[len(self.leaves) :]:
-                self.leaves.append(jax.lax.optimization_barrier(jnp.zeros_like(leaf)))
-        for depth, edges in self.packer.edges.items():
-            twins = self.edges.setdefault(depth, [])
-            twins += [(Node(), 0) for _ in edges[len(twins) :]]
-        return unpack(form, self.leaves, self.edges)
 
 
 @dataclass
@@ -168,7 +76,7 @@ class Program:
         self.name = name
         #: Whatever the caller wants to keep beside the program.
         self.notes: Any = None
-        region = _Tracing(name, inputs, checks)
+        region = Tracing(name, inputs, checks)
 
         def traced(*leaves: Value) -> list[Value]:
             region.leaves += leaves
@@ -214,7 +122,7 @@ class Program:
         )
         self._compiled: dict[bool, Callable[..., Any]] = {}
 
-    def _export(self, region: _Tracing, results: Sequence[Value], start: Node) -> list[Value]:
+    def _export(self, region: Tracing, results: Sequence[Value], start: Node) -> list[Value]:
         """Note how to rebuild the results, the writes and the tapes. Return the traced outputs."""
         out = Packer()
         self.results = [out.pack(value) for value in results]
