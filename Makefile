@@ -13,7 +13,7 @@ demo: .venv-demo/.ready
 	.venv-demo/bin/python notebooks/quickstart.py
 
 test: .venv-tests/.ready
-	.venv-tests/bin/pytest -n auto
+	.venv-tests/bin/pytest -n auto --dist loadfile
 
 conformance: .venv-tests/.ready
 	.venv-tests/bin/python -m tools.conformance --write docs/operators.md

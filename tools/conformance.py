@@ -38,6 +38,11 @@ class Expected(NamedTuple):
 
 EXPECTED = (
     Expected(
+        ("nn.functional.embedding", "nn.functional.embedding_bag"),
+        ("value", "jit", "vmap", "vjp", "jvp", "32-bit"),
+        "`sparse=True` raises, since there are no sparse gradients.",
+    ),
+    Expected(
         ("argsort",),
         ("value", "jit", "vmap", "32-bit"),
         "Ties keep their order. PyTorch's order of ties is unspecified without `stable=True`.",
