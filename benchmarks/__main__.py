@@ -27,6 +27,8 @@ from benchmarks.programs import PROGRAMS
 OURS = "jtransforms"
 RAGGED = {"ragged_block": False, "ragged_gradient": True}
 SEQUENCES = 60
+#: torch.compile fails on `laplacian_pinn`, and is left out of the other long graphs to save time.
+UNCOMPILED = ("laplacian_pinn", "maml_sine", "heat_stencil")
 
 
 @dataclass
@@ -172,10 +174,12 @@ def main():
     options = parser.parse_args()
     names = list(dict.fromkeys([OURS, *options.only.split(",")]))
     small, races, tenths = overheads(), {}, {}
+    print(small, file=sys.stderr, flush=True)
     for program in options.programs:
-        print(f"running {program}", file=sys.stderr, flush=True)
-        races[program] = race(program, names)
-        tenths[program] = race(program, [who for who in names if who != "torch.compile"], shrink=10)
+        others = [who for who in names if who != "torch.compile"]
+        races[program] = race(program, others if program in UNCOMPILED else names)
+        tenths[program] = race(program, others, shrink=10)
+        print(program, races[program].time, file=sys.stderr, flush=True)
     print(text := report(names, races, tenths, small))
     if options.write:
         marked = re.compile(r"(?<=<!-- figures -->\n).*(?=\n<!-- end of figures -->)", re.DOTALL)

@@ -37,6 +37,12 @@ class Expected(NamedTuple):
 
 
 EXPECTED = (
+    Expected(("to_sparse",), ("value", "jit", "vmap", "32-bit"), "There are no sparse tensors."),
+    Expected(
+        ("nn.functional.triplet_margin_with_distance_loss",),
+        ("value", "jit", "vmap", "vjp", "jvp", "32-bit"),
+        "The samples pass one of PyTorch's own functions as the distance, which must take our tensors.",
+    ),
     Expected(
         ("nn.functional.embedding", "nn.functional.embedding_bag"),
         ("value", "jit", "vmap", "vjp", "jvp", "32-bit"),

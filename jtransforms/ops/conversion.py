@@ -49,7 +49,7 @@ _BRANCH = "For data-dependent control flow, use jt.cond, jt.while_loop or jt.whe
 def to(
     input: Tensor,
     *targets: Any,
-    dtype: DType | None = None,
+    dtype: Any = None,
     device: Any = None,
     non_blocking: bool = False,
     copy: bool = False,
@@ -64,7 +64,11 @@ def to(
         elif isinstance(target, (str, int, jax.Device)) or type(target).__name__ == "device":
             device = device if isinstance(target, bool) else target
         elif target is not None:
-            dtype = dtypes.canonical(target)
+            dtype = target
+    if dtype is not None:
+        requested, dtype = dtypes.as_numpy(dtype), dtypes.canonical(dtype)
+        # `x.double()` gives a copy, also where float32 stands for float64.
+        copy = copy or (dtypes.is_inexact(requested) and requested != dtype.dtype)
     layout = input._layout
     keeps_format = memory_format in (None, MemoryFormat.preserve_format, suggested_format(layout))
     stays = device is None or devices.device(devices.device(device).jax()) == input.device

@@ -66,3 +66,10 @@ assert ["jax_enable_x64" in str(w.message) for w in seen] == [True]
 """
     root = jt.__path__[0] + "/.."
     subprocess.run([sys.executable, "-c", script], check=True, cwd=root)
+
+
+@pytest.mark.filterwarnings("ignore:.*jax_enable_x64")
+def test_a_conversion_to_float64_is_a_copy_in_either_mode(both_widths):
+    x = jt.zeros(2)
+    x.double().add_(1), x.to(jt.float64).add_(1), x.float().add_(5)
+    assert x.tolist() == [5, 5]
