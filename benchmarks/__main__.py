@@ -95,7 +95,7 @@ def overheads():
 
 def figure(number):
     """Show three significant digits, without an exponent."""
-    return f"{float(f'{number:.3g}'):g}"
+    return f"{float(f'{number:.3g}'):.10g}"
 
 
 def table(header, rows):
@@ -111,7 +111,7 @@ def report(names, races, tenths, small):
     def relative(program, who):
         times = races[program].time
         return figure(times[who] * 1e3) + (
-            "" if who == OURS else f" ({times[who] / times[OURS]:.2f}x)"
+            "" if who == OURS else f" ({figure(times[who] / times[OURS])}x)"
         )
 
     def growth(program, who):
@@ -174,12 +174,11 @@ def main():
     options = parser.parse_args()
     names = list(dict.fromkeys([OURS, *options.only.split(",")]))
     small, races, tenths = overheads(), {}, {}
-    print(small, file=sys.stderr, flush=True)
     for program in options.programs:
         others = [who for who in names if who != "torch.compile"]
         races[program] = race(program, others if program in UNCOMPILED else names)
         tenths[program] = race(program, others, shrink=10)
-        print(program, races[program].time, file=sys.stderr, flush=True)
+        print(f"finished {program}", file=sys.stderr, flush=True)
     print(text := report(names, races, tenths, small))
     if options.write:
         marked = re.compile(r"(?<=<!-- figures -->\n).*(?=\n<!-- end of figures -->)", re.DOTALL)

@@ -37,6 +37,12 @@ class Expected(NamedTuple):
 
 
 EXPECTED = (
+    Expected(
+        ("triangular_solve",),
+        ("jvp",),
+        "The tangent agrees with finite differences, and PyTorch's does not.",
+        differs=True,
+    ),
     Expected(("to_sparse",), ("value", "jit", "vmap", "32-bit"), "There are no sparse tensors."),
     Expected(
         ("nn.functional.triplet_margin_with_distance_loss",),

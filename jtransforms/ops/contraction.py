@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, TypeAlias
 
 import jax
 
 from jtransforms.core import values
+from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.primitive import primitive
 from jtransforms.core.types import Shape, Value
 
@@ -23,6 +25,12 @@ def precision() -> jax.lax.Precision | None:
 @primitive("contract", multilinear=True)
 def contract_p(x: jax.Array, y: jax.Array, *, summed: DimPairs, batch: DimPairs) -> jax.Array:
     """The result has the batch dimensions, then the rest of `x`'s, then the rest of `y`'s."""
+    is_stack_of_rows = y.ndim > 2 and not batch[1] and summed[1] == (y.ndim - 1,)
+    if is_stack_of_rows and jax.default_backend() == "cpu" and not has_many_devices():
+        # XLA reads one matrix of rows in place, but copies a stack of them to transpose it.
+        rows = y.reshape(math.prod(y.shape[:-1]), y.shape[-1])
+        product = jax.lax.dot_general(x, rows, ((summed[0], (1,)), batch), precision=precision())
+        return product.reshape(*product.shape[:-1], *y.shape[:-1])
     return jax.lax.dot_general(x, y, (summed, batch), precision=precision())
 
 

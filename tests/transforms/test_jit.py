@@ -289,3 +289,13 @@ def test_an_object_argument_is_traced_again_when_its_attributes_are_rebound():
     assert f(model).item() == 3
     model.scale = 2
     assert f(model).item() == 6
+
+
+def test_repeated_calls_write_back_raise_and_spare_shared_buffers():
+    write = jt.jit(lambda cache, i: cache.index_fill_(0, i, 1.0).sum())
+    cache = jt.zeros(100, 100)
+    assert [write(cache, jt.tensor([i])).item() for i in range(3)] == [100, 200, 300]
+    copy = cache.clone()
+    with pytest.raises(IndexError, match="index 100 "):
+        write(cache, jt.tensor([100]))
+    assert (write(cache, jt.tensor([9])).item(), copy.sum().item()) == (400, 300)

@@ -31,7 +31,7 @@ class _Effects:
     refilled: list[tuple[int, Form]]
     #: For each outside storage that grew, its position and that of its successor.
     grown: list[tuple[int, int]]
-    #: Whether the call changes no argument, and the values of new storages are all it needs.
+    #: Whether the call reshapes or refills no argument, and the values of new storages are all it needs.
     only_results: bool
 
 

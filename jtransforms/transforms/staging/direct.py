@@ -1,4 +1,4 @@
-"""Repeats an eager call of a program that only computes, without encoding its arguments again."""
+"""Repeats an eager call of a self-contained program, without encoding its arguments again."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jtransforms.core import dtypes
+from jtransforms.core import checks, dtypes
 from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.shortcuts import describe
 from jtransforms.core.state import EAGER, state, trace_state
@@ -19,7 +19,7 @@ _MOST_ENTRIES = 256
 
 
 class DirectCalls:
-    """The programs of one function that capture nothing, write nothing and check nothing."""
+    """The programs of one function that capture nothing, and change no argument's metadata."""
 
     def __init__(self) -> None:
         self._programs: dict[tuple[Any, ...], Program] = {}
@@ -43,7 +43,7 @@ class DirectCalls:
 
     def remember(self, args: tuple[Any, ...], kwargs: dict[str, Any], program: Program) -> None:
         """Note the program of a call that has just run, if later ones like it can go direct."""
-        if program.only_computes and program.notes.only_results and not has_many_devices():
+        if program.is_self_contained and program.notes.only_results and not has_many_devices():
             if len(self._programs) >= _MOST_ENTRIES:
                 self._programs.clear()
             if (key := self._key(args, kwargs, [])) is not None:
@@ -55,14 +55,18 @@ class DirectCalls:
         key = self._key(args, kwargs, tensors) if self._programs else None
         if key is None or (program := self._programs.get(key)) is None or program.escaped:
             return NotImplemented
-        outputs = program.compiled(False)(*[tensor._storage.value for tensor in tensors])
-        effects = program.notes
+        storages, effects = [tensor._storage for tensor in tensors], program.notes
+        outputs = program.execute(storages, [storage.value for storage in storages])
+        for position, output in program.writes.items():
+            storages[position].replace(outputs[output], owned=True)
         made = [
             Storage(x, layout, True, True)
-            for x, layout in zip(outputs, effects.layouts, strict=True)
+            for x, layout in zip(outputs, effects.layouts, strict=False)
         ]
         if effects.result == len(tensors):
-            return handle(made[0], made[0].layout)
-        return Decoder([tensor._storage for tensor in tensors] + made, (), tensors).tree(
-            effects.result
-        )
+            result = handle(made[0], made[0].layout)
+        else:
+            result = Decoder(storages + made, (), tensors).tree(effects.result)
+        if program.fault is not None:
+            checks.raise_fault(outputs[program.fault])
+        return result

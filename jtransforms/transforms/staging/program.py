@@ -113,12 +113,12 @@ class Program:
             or self.closed_over
             or any(capture.storage.trace != EAGER for capture in self.captures)
         )
-        #: Whether running it is just calling `compiled`, whose outputs are its results, in order.
-        self.only_computes = (
+        forms = [*self.results, *self.writes.values(), *[self.fault] * (self.fault is not None)]
+        #: Whether it sees only its explicit inputs, and each form is the position of an output.
+        self.is_self_contained = (
             self.is_reusable
-            and not (self.captures or self._guards or self._observed or self.writes or self.tapes)
-            and self.fault is None
-            and self.results == sorted(self.exclusive)
+            and not (self.captures or self._guards or self._observed or self.tapes)
+            and forms == sorted(self.exclusive)
         )
         self._compiled: dict[bool, Callable[..., Any]] = {}
 
@@ -275,6 +275,14 @@ class Program:
                     bound.packer.leaves[capture.form] = capture.storage.value
             return self._run(bound, **options)
 
+    def execute(self, storages: list[Storage], given: list[Value]) -> list[Value]:
+        """Call the compiled function outside all transforms, donating the large written arrays."""
+        for position, place in self._donated.items():
+            if not storages[position].owned:  # one copy now spares compiling a second program
+                given[place] = jnp.copy(given[place])
+        outputs: list[Value] = self.compiled(bool(self._donated))(*given)
+        return outputs
+
     def _run(
         self,
         bound: Bound,
@@ -288,15 +296,14 @@ class Program:
             regions.check_writes(self.name, written)
         is_plain = compile and not state.levels and trace_state() == EAGER
         if is_plain:
-            for position, place in self._donated.items():
-                if not storages[position].owned:  # one copy now spares compiling a second program
-                    given[place] = jnp.copy(given[place])
+            outputs = self.execute(storages, given)
+        else:
+            outputs = (self.compiled(False) if compile else self.pure)(*given)
         if not is_plain or self._forwards:
             for storage in storages:
                 storage.reads += 1
                 storage.owned = False
-        execute = self.compiled(is_plain and bool(self._donated)) if compile else self.pure
-        leaves = self.leaves_after(given, execute(*given))
+        leaves = self.leaves_after(given, outputs)
         if is_plain:
             for storage, form in zip(written, self.writes.values(), strict=True):
                 storage.replace(unpack(form, leaves, {}), owned=form in self.exclusive)
