@@ -932,7 +932,7 @@ class Methods:
     def to(
         self,
         *targets: Any,
-        dtype: DType | None = ...,
+        dtype: Any = ...,
         device: Any = ...,
         non_blocking: builtins.bool = ...,
         copy: builtins.bool = ...,
