@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jtransforms.core import values, views
+from jtransforms.core.kernel_cache import bounded_jit
 from jtransforms.core.layout import Layout, dense_layout, extent, memory_order, overlaps_itself
 from jtransforms.core.primitive import Wrapper
 from jtransforms.core.rebatch import remove_batch
@@ -98,7 +99,7 @@ def fused_reader(structure: tuple[Any, ...]) -> Callable[..., jax.Array]:
     def read_view(base: jax.Array, *offsets: Value) -> Value:
         return replay(base, rebuild(structure, iter(offsets)))
 
-    return jax.jit(read_view)
+    return bounded_jit(read_view)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -111,7 +112,7 @@ def fused_writer(
         value = values.conform(value, shape, dtype)
         return write_back(base, rebuild(structure, iter(offsets)), value)
 
-    return jax.jit(write_view, donate_argnums=(0,) if donate else ())
+    return bounded_jit(write_view, donate_argnums=(0,) if donate else ())
 
 
 def flattening(base: Layout) -> Chain:

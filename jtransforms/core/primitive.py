@@ -12,6 +12,7 @@ from jax.core import Tracer
 
 from jtransforms.core import constants
 from jtransforms.core.dtypes import is_inexact, x64_enabled
+from jtransforms.core.kernel_cache import bounded_jit
 from jtransforms.core.meshes import has_many_devices, on_any_mesh
 from jtransforms.core.state import Level, state
 from jtransforms.core.types import Shape, Value
@@ -178,7 +179,7 @@ class Primitive:
         key = (freeze(static), donate)
         kernel = self._compiled.get(key)
         if kernel is None:
-            kernel = self._compiled[key] = jax.jit(
+            kernel = self._compiled[key] = bounded_jit(
                 on_any_mesh(self.specialized(static)),
                 inline=True,
                 keep_unused=has_many_devices(),
