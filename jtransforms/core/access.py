@@ -242,7 +242,7 @@ def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) 
 
 def _updates_in_place(storage: Storage, layout: Layout, chain: Chain, value: Value) -> bool:
     """Return whether an uncompiled write under levels ends in a slice update that cannot fail."""
-    if storage.layout.nbytes < donation.DONATION_BYTES or history.is_silenced():
+    if not donation.is_large(storage.layout.nbytes) or history.is_silenced():
         return False
     first = next((step.view for step in chain if step.view is not views.batch), None)
     if first is not views.window or state.region is not None or trace_state() != EAGER:

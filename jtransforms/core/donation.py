@@ -13,11 +13,16 @@ from jtransforms.core.types import Value
 DONATION_BYTES = 2**15
 
 
+def is_large(nbytes: int) -> bool:
+    """Return whether a buffer is worth donating. One of a symbolic size never is."""
+    return type(nbytes) is int and nbytes >= DONATION_BYTES
+
+
 @contextlib.contextmanager
 def offered(value: Value) -> Iterator[None]:
     """Offer the array inside a value, or nothing for `None`, to a primitive that `takes_donation`."""
     array = innermost(value)
-    is_worthwhile = array is not None and is_concrete(array) and array.nbytes >= DONATION_BYTES
+    is_worthwhile = array is not None and is_concrete(array) and is_large(array.nbytes)
     state.donation = array if is_worthwhile and not is_tracing() else None
     try:
         yield

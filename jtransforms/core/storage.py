@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.chain import Chain
 from jtransforms.core.devices import at_home, home_of
-from jtransforms.core.donation import DONATION_BYTES
+from jtransforms.core.donation import is_large
 from jtransforms.core.guards import known_offset, may_intersect
 from jtransforms.core.layout import Layout
 from jtransforms.core.primitive import wrappers
@@ -71,7 +71,7 @@ class Storage:
     @property
     def can_donate(self) -> bool:
         """Whether a write should reuse the array's buffer."""
-        return self.owned and self.layout.nbytes >= DONATION_BYTES
+        return self.owned and is_large(self.layout.nbytes)
 
     def start(self) -> int | None:
         """Return the byte at which users see this storage begin, if that can be known."""

@@ -20,7 +20,7 @@ from jax.extend.core import ClosedJaxpr, take_current_trace
 
 from jtransforms.core import access
 from jtransforms.core.batching import BatchedTensor
-from jtransforms.core.donation import DONATION_BYTES
+from jtransforms.core.donation import is_large
 from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import EAGER, state, trace_state
@@ -171,7 +171,7 @@ class Program:
             if form in self.exclusive
             and type(forms[position]) is int
             and forms[position] not in uses
-            and stand_ins[position][0].layout.nbytes >= DONATION_BYTES
+            and is_large(stand_ins[position][0].layout.nbytes)
         }
         return outputs
 
