@@ -5,9 +5,8 @@ Each one holds about a megabyte and several memory maps, and every new shape mak
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +15,28 @@ import jax
 
 MOST_KERNELS = 2048
 
-#: The jitted function behind each recent trace, oldest first.
-_traced: collections.deque[weakref.ref[Any]] = collections.deque()
+
+class _Ledger:
+    """Counts each jitted function's traces, the least recently traced function first."""
+
+    def __init__(self) -> None:
+        self._counts: dict[weakref.ref[Any], int] = {}
+        self._total = 0
+        self._lock = threading.Lock()
+
+    def add(self, traced: weakref.ref[Any]) -> list[weakref.ref[Any]]:
+        """Note one trace, and return the functions that must forget theirs."""
+        with self._lock:
+            self._counts[traced] = self._counts.pop(traced, 0) + 1
+            self._total += 1
+            evicted = []
+            while self._total > MOST_KERNELS:
+                evicted.append(next(iter(self._counts)))
+                self._total -= self._counts.pop(evicted[-1])
+            return evicted
+
+
+_ledger = _Ledger()
 
 
 def bounded_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -25,11 +44,9 @@ def bounded_jit(function: Callable[..., Any], **options: Any) -> Callable[..., A
 
     @functools.wraps(function)
     def counted(*operands: Any) -> Any:
-        _traced.append(reference)
-        with contextlib.suppress(IndexError):  # another thread may be evicting too
-            while len(_traced) > MOST_KERNELS:
-                if (kernel := _traced.popleft()()) is not None:
-                    kernel.clear_cache()
+        for evicted in _ledger.add(reference):
+            if (kernel := evicted()) is not None:
+                kernel.clear_cache()
         return function(*operands)
 
     jitted = jax.jit(counted, **options)
