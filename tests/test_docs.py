@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_in_order(page):
     text = page.read_text(encoding="utf-8")
-    for package in re.findall(r"^import (torch)$", text, re.MULTILINE):
+    for package in re.findall(r"^import (torch|equinox|flax|optax)\b", text, re.MULTILINE):
         require(package)
     namespace = {"__name__": page.stem}
     for block in re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):

@@ -17,6 +17,9 @@ from jtransforms.core.meshes import has_many_devices, on_any_mesh
 from jtransforms.core.state import Level, state
 from jtransforms.core.types import Shape, Value
 
+#: Inlines a kernel while tracing, which `True` stopped meaning once JAX gained `Inline`.
+_INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+
 #: The library's own primitives, by name.
 PRIMITIVES: dict[str, Primitive] = {}
 
@@ -181,7 +184,7 @@ class Primitive:
         if kernel is None:
             kernel = self._compiled[key] = bounded_jit(
                 on_any_mesh(self.specialized(static)),
-                inline=True,
+                inline=_INLINE,
                 keep_unused=has_many_devices(),
                 donate_argnums=(0,) if donate else (),
             )
