@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 
-from jtransforms.core.primitive import Primitive, Wrapper, freeze
+from jtransforms.core.primitive import Primitive, Wrapper, freeze, wrappers
 from jtransforms.core.state import Level
 from jtransforms.core.types import Shape, Value
 
@@ -61,6 +61,11 @@ jax.tree_util.register_pytree_node(
     lambda batched: ((batched.value,), (batched.level, batched.bdim)),
     lambda tags, children: BatchedTensor(next(iter(children)), *tags),
 )
+
+
+def is_batched(value: Value, level: VmapLevel | None = None) -> bool:
+    """Return whether a value differs between the examples of a level, or of any."""
+    return any(isinstance(w, BatchedTensor) and level in (None, w.level) for w in wrappers(value))
 
 
 class VmapLevel(Level):

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtransforms.core import constants
-from jtransforms.core.batching import BatchedTensor
+from jtransforms.core.batching import is_batched
 from jtransforms.core.meshes import on_any_mesh
-from jtransforms.core.primitive import Primitive, innermost, wrappers
+from jtransforms.core.primitive import Primitive, innermost
 from jtransforms.core.state import state, trace_state
 from jtransforms.core.types import Value
 
@@ -111,8 +111,7 @@ def check_index(
 
 def is_known(value: Value) -> bool:
     """Return whether `to_host` can give the contents of a value."""
-    batched = any(isinstance(wrapper, BatchedTensor) for wrapper in wrappers(value))
-    return not batched and constants.is_constant(innermost(value))
+    return not is_batched(value) and constants.is_constant(innermost(value))
 
 
 def to_host(value: Value, action: str, way_out: str) -> np.ndarray[Any, Any]:
@@ -124,7 +123,7 @@ def to_array(value: Value, action: str, way_out: str) -> Value:
     """Return a value's contents, without their history, or explain why `action` cannot have them."""
     if is_known(value):
         return constants.evaluate(innermost(value))
-    if any(isinstance(wrapper, BatchedTensor) for wrapper in wrappers(value)):
+    if is_batched(value):
         reason = "which differ between the examples of a vmap"
     else:
         reason = "which are not known while jit traces the function"

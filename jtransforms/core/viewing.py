@@ -9,7 +9,14 @@ from jtransforms.core import values, views
 from jtransforms.core.access import contents, is_differentiated, locate, resolve, settle
 from jtransforms.core.checks import check
 from jtransforms.core.guards import known_offset
-from jtransforms.core.layout import Layout, dense_layout, dense_strides, extent, positions
+from jtransforms.core.layout import (
+    Layout,
+    dense_layout,
+    dense_strides,
+    extent,
+    memory_order,
+    positions,
+)
 from jtransforms.core.shapes import check_size
 from jtransforms.core.state import EAGER, is_tracing, state, trace_state
 from jtransforms.core.storage import Gate, Storage
@@ -148,7 +155,7 @@ def rebind(name: str, tensor: Tensor, source: Tensor) -> Tensor:
 def forward_storage(storage: Storage, larger: Storage) -> None:
     """Send every view of a storage to a flat one that begins with the same elements."""
     base = storage.layout
-    order = sorted(range(len(base.shape)), key=lambda dim: -base.strides[dim])
+    order = memory_order(base.strides)
     prefix = (
         views.window(0, cuts=(Cut(0, base.numel),)),
         views.reshape(shape=tuple(base.shape[dim] for dim in order)),

@@ -6,19 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jtransforms.core import access, checks, conditions, convert, history, trees, values
-from jtransforms.core.batching import BatchedTensor
+from jtransforms.core.batching import is_batched
 from jtransforms.core.errors import api_boundary
-from jtransforms.core.primitive import innermost, wrappers
+from jtransforms.core.primitive import innermost
 from jtransforms.core.shapes import wrap_dim
 from jtransforms.core.tensor import wrap
 from jtransforms.core.types import Value
 from jtransforms.transforms.staging.bodies import Values
 from jtransforms.transforms.staging.branches import branch
 from jtransforms.transforms.staging.loops import GO, Schedule, loop
-
-
-def _is_batched(value: Value) -> bool:
-    return any(isinstance(wrapper, BatchedTensor) for wrapper in wrappers(value))
 
 
 def _predicate(name: str, predicate: Any) -> Value:
@@ -89,7 +85,7 @@ def cond(
         first[:] = _unpacked(true_fn(*operands))
         return dict(enumerate(first[0]))
 
-    if _is_batched(predicate):
+    if is_batched(predicate):
         with conditions.only_where(predicate):
             chosen = side(0)
         with conditions.only_where(conditions.select(predicate, False, True)):
@@ -129,7 +125,7 @@ def while_loop(
 
     def step(carried: Values, _: Values) -> tuple[Values, Values]:
         go = carried[GO]
-        if not _is_batched(go):
+        if not is_batched(go):
             return advance(carried), {}
         with conditions.only_where(go):
             after = advance(carried)

@@ -8,11 +8,10 @@ from typing import Any
 
 from jtransforms.core import access, convert, devices, trees, values, viewing, views
 from jtransforms.core import chain as chains
-from jtransforms.core.batching import BatchedTensor, VmapLevel
+from jtransforms.core.batching import VmapLevel, is_batched
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.lifting import without_batch
 from jtransforms.core.meshes import has_many_devices
-from jtransforms.core.primitive import wrappers
 from jtransforms.core.rebatch import remove_batch
 from jtransforms.core.tensor import Tensor, handle, wrap
 from jtransforms.core.types import Value
@@ -146,10 +145,6 @@ def _batch_home(leaves: Sequence[Any], dims: Sequence[int | None]) -> Any:
     return next(filter(None, homes), None)
 
 
-def _is_batched(value: Value, level: VmapLevel) -> bool:
-    return any(isinstance(w, BatchedTensor) and w.level is level for w in wrappers(value))
-
-
 def _stack_outputs(name: str, level: VmapLevel, result: Any, out_dims: Any) -> Stacked:
     outputs, structure = trees.flatten(result)
     if structure is None and isinstance(out_dims, (tuple, list)) and len(out_dims) == 1:
@@ -170,7 +165,7 @@ def _stack_outputs(name: str, level: VmapLevel, result: Any, out_dims: Any) -> S
 
 def _stack(name: str, level: VmapLevel, output: Any, dim: int | None) -> Any:
     if dim is None or output is None:
-        if isinstance(output, Tensor) and _is_batched(access.read(output), level):
+        if isinstance(output, Tensor) and is_batched(access.read(output), level):
             raise ValueError(
                 f"{name}: a result of shape {tuple(output.shape)} differs between the examples, so "
                 "its out_dim cannot be None"
@@ -192,7 +187,7 @@ def _stack(name: str, level: VmapLevel, output: Any, dim: int | None) -> Any:
         return alias
     value = access.read(tensor)
     stacked = remove_batch(value, level, dim)
-    if level.home is not None and not _is_batched(value, level):  # no operand has split the repeats
+    if level.home is not None and not is_batched(value, level):  # no operand has split the repeats
         stacked = devices.at_home(stacked, devices.batch_home(level.home, 0, dim))
     return wrap(stacked)
 
@@ -202,7 +197,7 @@ def _as_view_of_input(level: VmapLevel, tensor: Tensor, dim: int) -> Tensor | No
     layout, gate = tensor._layout, tensor._gate
     if not (layout.mapped and layout.mapped[-1][0] is level and layout.strided):
         return None
-    if any(_is_batched(index, level) for index, _ in layout.shifts):
+    if any(is_batched(index, level) for index, _ in layout.shifts):
         return None
     if gate is not None and gate.history.value is not None:
         return None

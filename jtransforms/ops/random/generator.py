@@ -18,10 +18,10 @@ import numpy as np
 
 from jtransforms.core import access, checks, devices, dtypes
 from jtransforms.core.apply import copied
-from jtransforms.core.batching import BatchedTensor, VmapLevel
+from jtransforms.core.batching import VmapLevel, is_batched
 from jtransforms.core.convert import to_tensor
 from jtransforms.core.errors import api_boundary
-from jtransforms.core.primitive import primitive, wrappers
+from jtransforms.core.primitive import primitive
 from jtransforms.core.state import EAGER, state, trace_state
 from jtransforms.core.storage import entropy_lock
 from jtransforms.core.tensor import Tensor, wrap
@@ -133,7 +133,7 @@ class Generator:
                 f"{new_state.dtype} of shape {tuple(new_state.shape)}"
             )
         words = access.read(new_state)
-        if any(isinstance(wrapper, BatchedTensor) for wrapper in wrappers(words)):
+        if is_batched(words):
             raise RuntimeError(
                 "set_state: the examples of a vmap share a generator, so its state cannot differ "
                 "between them. Use vmap(..., randomness='different')."
