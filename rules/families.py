@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jtransforms.core.batching import Pair, batched_at
+from jtransforms.core.batching import Pair, batched_at, vectorize
 from jtransforms.core.primitive import Primitive, as_tuple
 from jtransforms.core.types import Value
 
@@ -32,6 +32,22 @@ def _is_array(pair: Pair) -> bool:
 
 def _only_first_is_batched(pairs: Sequence[Pair]) -> bool:
     return all(pair.bdim is None for pair in pairs[1:])
+
+
+def vectorized(*ops: Primitive) -> None:
+    """For primitives whose kernels JAX batches well, leaving a shared operand shared."""
+    _register(ops, vectorize)
+
+
+def leading_bdims(*ops: Primitive) -> None:
+    """For primitives whose first operand alone accepts any leading dimensions."""
+
+    def rule(op: Primitive, pairs: Sequence[Pair], static: dict[str, Any]) -> Any:
+        if not _only_first_is_batched(pairs):
+            return NotImplemented
+        return batched_at(op(*map(bdim_to_front, pairs), **static), 0)
+
+    _register(ops, rule)
 
 
 def unary(*ops: Primitive) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jtransforms.core.batching import Pair, vectorize
+from jtransforms.core.batching import Pair
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.types import Value
 from jtransforms.ops import index_kernels as kernels
@@ -44,12 +44,6 @@ def _write_rule(op: Primitive) -> None:
         return Pair(op(target, pad_to_rank(source, part_rank), *aligned, at=at, **static), 0)
 
 
-def _vectorized(op: Primitive) -> None:
-    op.batch_rule = lambda *pairs, **static: vectorize(op, pairs, static)
-
-
 _write_rule(kernels.put_p)
 _write_rule(kernels.reduce_p)
-_vectorized(kernels.locate_p)
-_vectorized(kernels.nonzero_p)
-_vectorized(kernels.slice_mask_p)
+families.vectorized(kernels.locate_p, kernels.nonzero_p, kernels.slice_mask_p)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from jtransforms.core.batching import vectorize
-from jtransforms.core.primitive import Primitive
 from jtransforms.ops.linalg import (
     determinants,
     factorizations,
@@ -35,16 +33,12 @@ families.variadic_bdims(
     spectral.svdvals_p,
 )
 families.unary(functions.vander_p)
-
-
-def _factor_once(op: Primitive) -> None:
-    # JAX's rules factorize a shared matrix once, and solve for all examples as its columns.
-    op.batch_rule = lambda *pairs, **static: vectorize(op, pairs, static)
-
-
-_factor_once(least_squares.matrix_rank_p)
-_factor_once(least_squares.pinv_p)
-_factor_once(solvers.cholesky_solve_p)
-_factor_once(solvers.lu_solve_p)
-_factor_once(solvers.solve_p)
-_factor_once(solvers.solve_triangular_p)
+# JAX's rules factorize a shared matrix once, and solve for all examples as its columns.
+families.vectorized(
+    least_squares.matrix_rank_p,
+    least_squares.pinv_p,
+    solvers.cholesky_solve_p,
+    solvers.lu_solve_p,
+    solvers.solve_p,
+    solvers.solve_triangular_p,
+)

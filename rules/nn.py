@@ -5,42 +5,28 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from jtransforms.core.batching import Pair, vectorize
+from jtransforms.core.batching import Pair
 from jtransforms.core.primitive import Primitive
 from jtransforms.ops.nn import ctc, embedding, normalization
 from jtransforms.ops.nn.common import FUSED_PRIMITIVES
 
 from . import families
-from .helpers import batch_rule, bdim_to_front, reshape_dim_into, reshape_dim_outof
-
-
-def _vectorized(op: Primitive, *pairs: Pair, **static: Any) -> Any:
-    # JAX's rules for the broadcasts, reductions and gathers in these kernels keep operands shared.
-    return vectorize(op, pairs, static)
-
-
-def _leading(op: Primitive, x: Pair, *parameters: Pair, **static: Any) -> Any:
-    """With shared parameters, the batch is one more leading dimension of the input."""
-    if any(parameter.bdim is not None for parameter in parameters):
-        return vectorize(op, (x, *parameters), static)
-    return Pair(op(bdim_to_front(x), *(p.value for p in parameters), **static), 0)
+from .helpers import batch_rule, reshape_dim_into, reshape_dim_outof
 
 
 def _samples(op: Primitive, x: Pair, *parameters: Pair, **static: Any) -> Any:
     """With shared parameters, the batch joins the samples, which the primitive treats apart."""
     if x.bdim is None or any(parameter.bdim is not None for parameter in parameters):
-        return vectorize(op, (x, *parameters), static)
+        return NotImplemented
     result = op(reshape_dim_into(x.bdim, 0, x.value), *(p.value for p in parameters), **static)
     return Pair(reshape_dim_outof(0, x.value.shape[x.bdim], result, x.shape[0]), 0)
 
 
-for _rule, _ops in (
-    (_vectorized, (*FUSED_PRIMITIVES, embedding.gradient_shares_p, ctc.ctc_labels_p)),
-    (_leading, (normalization.layer_norm_p, normalization.rms_norm_p, embedding.one_hot_p)),
-    (_samples, (normalization.group_norm_p, normalization.fixed_norm_p)),
-):
-    for _op in _ops:
-        _op.batch_rule = functools.partial(_rule, _op)
+# The general rule comes first, and the others replace it for their primitives.
+families.vectorized(*FUSED_PRIMITIVES, embedding.gradient_shares_p, ctc.ctc_labels_p)
+families.leading_bdims(normalization.layer_norm_p, normalization.rms_norm_p, embedding.one_hot_p)
+for _op in (normalization.group_norm_p, normalization.fixed_norm_p):
+    _op.batch_rule = functools.partial(_samples, _op)
 
 families.pointwise(embedding.scale_gradient_p)
 
@@ -49,4 +35,4 @@ families.pointwise(embedding.scale_gradient_p)
 def _embedding(weight: Pair, index: Pair) -> Any:
     if weight.bdim is None:
         return Pair(embedding.embedding_p(weight.value, index.value), index.bdim)
-    return vectorize(embedding.embedding_p, (weight, index), {})
+    return NotImplemented

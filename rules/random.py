@@ -6,9 +6,9 @@ A key that is shared gives every example the same noise, and a batched key gives
 
 from __future__ import annotations
 
-from jtransforms.core.batching import vectorize
 from jtransforms.ops.random.generator import example_key_p, next_key_p
 from jtransforms.ops.random.samplers import SAMPLERS
 
-for _op in (next_key_p, example_key_p, *SAMPLERS):
-    _op.batch_rule = lambda *pairs, _op=_op, **static: vectorize(_op, pairs, static)
+from . import families
+
+families.vectorized(next_key_p, example_key_p, *SAMPLERS)

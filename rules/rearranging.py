@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from jtransforms.core.batching import Pair, vectorize
-from jtransforms.core.primitive import Primitive
+from jtransforms.core.batching import Pair
 from jtransforms.core.types import Shape
 from jtransforms.ops import diagonals, joining, ranges, rearranging
 
@@ -23,10 +22,5 @@ def _tile(x: Pair, *, repeats: Shape) -> Pair:
     return Pair(rearranging.tile_p(pad_to_rank(x, len(repeats)), repeats=(1, *repeats)), 0)
 
 
-def _vectorized(op: Primitive) -> None:
-    op.batch_rule = lambda *pairs, **static: vectorize(op, pairs, static)
-
-
 # Their operands are scalars or one vector, so there is nothing to keep shared.
-_vectorized(ranges.spaced_p)
-_vectorized(rearranging.repeated_positions_p)
+families.vectorized(ranges.spaced_p, rearranging.repeated_positions_p)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from jtransforms.core.batching import Pair, batched_at, vectorize
+from jtransforms.core.batching import Pair, batched_at
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.types import Shape
 from jtransforms.ops import calculus, searching, sorting, spectrograms, statistics
 from jtransforms.ops.axiswise import AXISWISE_PRIMITIVES
 
+from . import families
 from .helpers import batch_rule, skip_bdim
 
 
@@ -22,16 +23,10 @@ def _axiswise_rule(op: Primitive) -> None:
         return batched_at(result, x.bdim - dropped)
 
 
-def _vectorized_rule(*ops: Primitive) -> None:
-    # JAX's own rules for sort, gather and scatter already leave a shared operand shared.
-    for op in ops:
-        op.batch_rule = lambda *pairs, _op=op, **static: vectorize(_op, pairs, static)
-
-
 for _op in AXISWISE_PRIMITIVES:
     _axiswise_rule(_op)
 
-_vectorized_rule(
+families.vectorized(
     calculus.gradient_p,
     searching.isin_p,
     searching.searchsorted_p,

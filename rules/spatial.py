@@ -6,24 +6,12 @@ from typing import Any
 
 from jtransforms.core import values
 from jtransforms.core.batching import Pair
-from jtransforms.core.primitive import Primitive
 from jtransforms.ops.nn import grids, padding, patches, pooling_kernels, resampling
 
 from . import families
 from .helpers import batch_rule, batch_size, bdim_to_front, reshape_dim_into, reshape_dim_outof
 
-
-def _leading_rule(op: Primitive) -> None:
-    """For a primitive of one array with any leading dimensions, and of numbers."""
-
-    @batch_rule(op)
-    def rule(x: Pair, *numbers: Pair, **static: Any) -> Any:
-        if any(number.bdim is not None for number in numbers):
-            return NotImplemented
-        return Pair(op(bdim_to_front(x), *(number.value for number in numbers), **static), 0)
-
-
-for _op in (
+families.leading_bdims(
     grids.affine_grid_p,
     padding.pad_constant_p,
     padding.pad_from_input_p,
@@ -34,8 +22,7 @@ for _op in (
     pooling_kernels.avg_pool_p,
     pooling_kernels.max_pool_p,
     resampling.resample_p,
-):
-    _leading_rule(_op)
+)
 
 families.variadic_bdims(pooling_kernels.unpool_p)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jtransforms.core import conditions, values
 from jtransforms.core import view_kernels as kernels
-from jtransforms.core.batching import Pair, vectorize
+from jtransforms.core.batching import Pair
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.rebatch import with_bdim_at
 from jtransforms.core.types import Shape
@@ -76,7 +76,7 @@ def _window_rule(op: Primitive, arrays: int) -> None:
     def rule(*pairs: Pair, cuts: tuple[Cut, ...]) -> Any:
         starts = pairs[arrays:]
         if any(start.bdim is not None for start in starts):
-            return vectorize(op, pairs, {"cuts": cuts})  # a gather or a scatter
+            return NotImplemented  # a gather or a scatter
         size = batch_size(*pairs)
         fronted = [ensure_bdim(pair, size) for pair in pairs[:arrays]]
         shifted = tuple(cut._replace(dim=cut.dim + 1) for cut in cuts)
@@ -90,15 +90,8 @@ def _diagonal_rule(op: Primitive) -> None:
         return Pair(op(*fronted, offset=offset, dim1=dim1 + 1, dim2=dim2 + 1), 0)
 
 
-def _indexed_rule(op: Primitive) -> None:
-    # JAX's own rules for gather and scatter already leave a shared operand shared.
-    op.batch_rule = lambda *pairs, **static: vectorize(op, pairs, static)
-
-
 _window_rule(kernels.window_p, arrays=1)
 _window_rule(kernels.window_scatter_p, arrays=2)
 _diagonal_rule(kernels.diagonal_p)
 _diagonal_rule(kernels.diagonal_scatter_p)
-_indexed_rule(kernels.strided_p)
-_indexed_rule(kernels.strided_scatter_p)
-_indexed_rule(kernels.wrap_index_p)
+families.vectorized(kernels.strided_p, kernels.strided_scatter_p, kernels.wrap_index_p)
