@@ -66,6 +66,12 @@ def apply(op: Primitive, *operands: Any, **static: Any) -> Tensor:
     return wrap(result, owned=is_new)
 
 
+def apply_strided(op: Primitive, strides: Shape | None, /, *operands: Any, **static: Any) -> Tensor:
+    """Like `apply`, but the result has the given strides, which must be dense."""
+    result, is_new = evaluate(op, operands, static)
+    return wrap(result, strides, owned=is_new)
+
+
 def apply_many(op: Primitive, *operands: Any, **static: Any) -> tuple[Tensor, ...]:
     """Run a primitive with several outputs. See `apply`."""
     result, is_new = evaluate(op, operands, static)

@@ -128,10 +128,11 @@ class Signature:
     """The conversions for all of a function's parameters."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        self.declared = inspect.signature(function)
         self.positional: list[Parameter] = []
         self.variadic = _ANY
         self.by_name: dict[str, Parameter] = {}
-        for name, declared in inspect.signature(function).parameters.items():
+        for name, declared in self.declared.parameters.items():
             parameter = parameter_for(declared.annotation)
             if declared.kind is declared.VAR_POSITIONAL:
                 self.variadic = parameter

@@ -11,9 +11,10 @@ import numpy as np
 from jtransforms.core import dtypes, shapes, values
 from jtransforms.core.access import read
 from jtransforms.core.dtypes import DType
+from jtransforms.core.layout import dense_strides, memory_order
 from jtransforms.core.promotion import promote_types
 from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import NUMBER_TYPES, Value
+from jtransforms.core.types import NUMBER_TYPES, Shape, Value
 
 #: For other array types, functions that give a `Tensor`, or `NotImplemented` for anything else.
 CONVERTERS: list[Callable[[Any], Any]] = []
@@ -58,6 +59,13 @@ def from_host(array: np.ndarray[Any, Any], dtype: DType | None = None) -> jax.Ar
     with np.errstate(all="ignore"), jax.core.eval_context():
         placed: jax.Array = jax.device_put(np.array(array, dtype.dtype, order="C"))
     return placed
+
+
+def strides_of_host(array: np.ndarray[Any, Any]) -> Shape | None:
+    """Return the strides of a copy that keeps the order of an array's dimensions, if it has its own."""
+    if array.flags.c_contiguous or min(array.strides) <= 0:
+        return None
+    return dense_strides(array.shape, memory_order(array.strides))
 
 
 def from_jax(array: jax.Array) -> jax.Array:
@@ -154,7 +162,7 @@ def to_value(data: Any, dtype: DType | None = None) -> Value:
     if not are_scalars and any(part.shape != inner for part in parts):
         raise ValueError(f"tensor: the entries differ in shape: {[p.shape for p in parts]}")
     rows = [values.reshape(part, (1, *inner)) for part in parts]
-    return values.reshape(values.concatenate_p(*rows, dim=0), shape + inner)
+    return values.reshape(values.concatenate(rows, 0), shape + inner)
 
 
 def to_tensor(data: Any) -> Tensor:

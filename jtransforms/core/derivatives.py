@@ -12,9 +12,8 @@ import jax.numpy as jnp
 
 from jtransforms.core import values
 from jtransforms.core.primitive import Primitive, as_tuple, freeze, has_derivative
+from jtransforms.core.subsets import Mask, chosen, merged, spread
 from jtransforms.core.types import Spec, Value
-
-Mask = tuple[bool, ...]
 
 
 def needed_operands(op: Primitive, operands: Sequence[Value], tracked: Mask) -> tuple[Value, ...]:
@@ -49,7 +48,7 @@ class Pullback:
         present = tuple(cotangent is not None for cotangent in cotangents)
         operands = saved[: len(self.wanted)]
         step, kept = _derived(_vjp_kernel, op, self.static, operands, self.wanted, present)
-        return _spread(step(*kept, *(g for g in cotangents if g is not None)), self.wanted)
+        return spread(step(*kept, *(g for g in cotangents if g is not None)), self.wanted)
 
 
 def pushforward(
@@ -75,12 +74,7 @@ def pushforward(
     inexact = tuple(map(has_derivative, outputs))
     needed = needed_operands(op, operands, tracked)
     step, kept = _derived(_jvp_kernel, op, static, needed, tracked, inexact)
-    return _spread(step(*kept, *(t for t in tangents if t is not None)), inexact)
-
-
-def _spread(items: Sequence[Value], mask: Mask) -> list[Value]:
-    remaining = iter(items)
-    return [next(remaining) if present else None for present in mask]
+    return spread(step(*kept, *(t for t in tangents if t is not None)), inexact)
 
 
 def _derived(
@@ -103,33 +97,25 @@ def _derived(
             given = iter(args)
             primals = [next(given) if spec is None else jnp.zeros(*spec) for spec in specs]
 
-            def chosen(*varied: Value) -> list[jax.Array]:
-                replacement = iter(varied)
-                merged = [
-                    next(replacement) if v else x for x, v in zip(primals, inputs, strict=True)
-                ]
-                return _select(as_tuple(forward(*merged)), outputs)
+            def restricted(*varied: Value) -> tuple[jax.Array, ...]:
+                return chosen(as_tuple(forward(*merged(primals, inputs, varied))), outputs)
 
-            return differentiate(chosen, _select(primals, inputs), args[count:])
+            return differentiate(restricted, chosen(primals, inputs), args[count:])
 
         name = f"{op.name}{differentiate.__name__.removesuffix('_kernel')}"
         step = op.derived[key] = Primitive(name, kernel, linear=op.linear)
     return step, kept
 
 
-def _select(items: Sequence[Value], mask: Mask) -> list[Value]:
-    return [item for item, chosen in zip(items, mask, strict=True) if chosen]
-
-
 def _vjp_kernel(
-    function: Callable[..., Any], primals: list[Value], cotangents: tuple[Value, ...]
+    function: Callable[..., Any], primals: tuple[Value, ...], cotangents: tuple[Value, ...]
 ) -> tuple[jax.Array, ...]:
     # PyTorch's complex gradients are the conjugates of JAX's.
     pull = jax.vjp(function, *primals)[1]
-    return tuple(g.conj() for g in pull([g.conj() for g in cotangents]))
+    return tuple(g.conj() for g in pull(tuple(g.conj() for g in cotangents)))
 
 
 def _jvp_kernel(
-    function: Callable[..., Any], primals: list[Value], tangents: tuple[Value, ...]
+    function: Callable[..., Any], primals: tuple[Value, ...], tangents: tuple[Value, ...]
 ) -> tuple[jax.Array, ...]:
-    return tuple(jax.jvp(function, tuple(primals), tangents)[1])
+    return tuple(jax.jvp(function, primals, tangents)[1])

@@ -176,6 +176,21 @@ MemoryFormat = memory_format
 device.__module__ = layout.__module__ = memory_format.__module__ = "jtransforms"
 
 
+def suggested_format(layout: Layout) -> MemoryFormat:
+    """Return the named format whose order of dimensions a layout has, gaps or not."""
+    shape, strides = layout.shape, layout.strides
+    if layout.plain or len(shape) not in (4, 5) or 0 in shape or not strides[1]:
+        return memory_format.contiguous_format
+    format = memory_format.channels_last if len(shape) == 4 else memory_format.channels_last_3d
+    reach = 0
+    for dim in reversed(format.order(len(shape))):
+        # Where sizes of 1 make both orders fit, the contiguous one wins.
+        if strides[dim] < reach or (dim == 0 and reach == strides[1]):
+            return memory_format.contiguous_format
+        reach = strides[dim] * shape[dim]
+    return format
+
+
 def strides_for(source: Layout, format: MemoryFormat | None) -> Shape:
     """Return the strides of a copy. `None` keeps the order of the source's dimensions."""
     if format is None or format is memory_format.preserve_format:

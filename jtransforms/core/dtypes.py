@@ -191,6 +191,11 @@ def opmath(storage_type: DType) -> DType:
     return float32 if storage_type is float16 or storage_type is bfloat16 else storage_type
 
 
+def working_type(numpy_dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return `opmath` of a NumPy type, as one."""
+    return opmath(from_numpy(numpy_dtype)).dtype
+
+
 def is_inexact(numpy_dtype: np.dtype[Any]) -> builtins.bool:
     """Return whether values of this NumPy type have derivatives."""
     known = _BY_NUMPY.get(numpy_dtype)

@@ -18,6 +18,7 @@ from jtransforms.core.methods import Methods
 from jtransforms.core.promotion import can_cast
 from jtransforms.core.shortcuts import Shortcuts
 from jtransforms.core.state import state
+from jtransforms.core.tags import HOST, INPLACE, VIEW, Tags
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import NUMBER_TYPES, Number
 
@@ -37,7 +38,7 @@ class Operator:
     name: str
     #: The definition, for dense tensors. It converts nothing.
     function: Callable[..., Any]
-    #: Such as `pointwise`, `reduction`, `view` or `inplace`.
+    #: See `tags`.
     tags: frozenset[str] = frozenset()
     #: For an `op_` form, the operator that it writes the result of.
     out_of_place: Operator | None = None
@@ -81,7 +82,7 @@ OPERATORS: dict[str, Operator] = {}
 METHODS: dict[str, Any] = {}
 
 
-_NO_SHORTCUT = ("view", "inplace", "attribute", "host")
+_NO_SHORTCUT = (*VIEW, *INPLACE, *HOST, "attribute")
 
 
 def _entry_point(op: Operator) -> Callable[..., Any]:
@@ -220,7 +221,7 @@ def operator(
     method: bool | None = None,
     inplace: bool = False,
     dunder: str | None = None,
-    tags: tuple[str, ...] = (),
+    tags: Tags = (),
 ) -> Callable[[F], F]:
     """Make a function of tensors a public operator.
 
@@ -234,7 +235,7 @@ def operator(
         method: Whether `Tensor` gets a method. By default, only outside a namespace.
         inplace: Whether there is an `op_` form. That of a view changes the tensor's metadata.
         dunder: Such as `add`, for `__add__`, `__radd__` and, with `inplace`, `__iadd__`.
-        tags: Tell subclasses of `Tensor` what kind of operator this is.
+        tags: What kind of operator this is. See `tags`.
     """
 
     def declare(function: F) -> F:

@@ -1,4 +1,4 @@
-"""Primitives, wrappers, and `bind`, which sends the one through the other."""
+"""Primitives and wrappers. Calling a primitive sends it through the wrappers' levels."""
 
 from __future__ import annotations
 
@@ -200,11 +200,6 @@ class Primitive:
 
         call.__name__ = self.name
         return call
-
-
-def bind(op: Primitive, *operands: Value, **static: Any) -> Any:
-    """Apply a primitive to values, through every live level among them."""
-    return op(*operands, **static)
 
 
 def register(op: Primitive) -> Primitive:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -65,6 +65,15 @@ def dense_tensors(tree: Any) -> list[Tensor]:
         elif isinstance(leaf, Tensor):
             found += dense_tensors(leaf._parts()[0])
     return found
+
+
+def check_dense(name: str, leaves: Iterable[Any]) -> None:
+    """Refuse the subclasses of `Tensor`, such as nested ones, among some leaves."""
+    for leaf in leaves:
+        if isinstance(leaf, Tensor) and type(leaf) is not Tensor:
+            raise NotImplementedError(
+                f"{name} supports only dense tensors, not a {type(leaf).__name__}"
+            )
 
 
 def open_subclasses(leaves: list[Any], structure: Structure) -> tuple[list[Any], Structure]:

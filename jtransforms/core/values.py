@@ -9,8 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jtransforms.core.dtypes import working_type
 from jtransforms.core.primitive import Primitive, primitive
 from jtransforms.core.types import Shape, Value
+
+#: How many values one kernel joins.
+MOST_JOINED = 32
 
 
 def cast_array(x: Any, dtype: Any) -> jax.Array:
@@ -21,6 +25,11 @@ def cast_array(x: Any, dtype: Any) -> jax.Array:
     if target.kind == "b":
         return jnp.asarray(x).astype(target)
     return jax.lax.convert_element_type(x, target)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """Inside a kernel, convert 16-bit floats to float32, for computing."""
+    return x.astype(working_type(x.dtype))
 
 
 def tangent_follows(op: Primitive) -> Primitive:
@@ -115,6 +124,14 @@ def expand(value: Value, shape: Sequence[int]) -> Value:
     """Broadcast a value."""
     shape = tuple(shape)
     return value if value.shape == shape else expand_p(value, shape=shape)
+
+
+def concatenate(parts: Sequence[Value], dim: int) -> Value:
+    """Join values, in rounds, since XLA compiles a concatenation of thousands slowly."""
+    while len(parts) > MOST_JOINED:
+        starts = range(0, len(parts), MOST_JOINED)
+        parts = [concatenate_p(*parts[at : at + MOST_JOINED], dim=dim) for at in starts]
+    return concatenate_p(*parts, dim=dim)
 
 
 def cast(value: Value, dtype: Any) -> Value:

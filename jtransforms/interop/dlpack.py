@@ -16,8 +16,8 @@ import numpy as np
 from jtransforms.core import access, checks, devices, dtypes, history
 from jtransforms.core.operator import operator
 from jtransforms.core.pytree import refuse_live
+from jtransforms.core.tags import HOST
 from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.ops.conversion import HOST
 from jtransforms.ops.creation import tensor
 
 __all__ = ["from_dlpack"]

@@ -16,8 +16,6 @@ from jtransforms.core.types import Shape, Value
 if TYPE_CHECKING:
     from jtransforms.nested.tables import Table
 
-_signature = functools.cache(inspect.signature)
-
 
 class Call:
     """One call of an operator that has a nested tensor among its arguments."""
@@ -28,7 +26,7 @@ class Call:
 
     @functools.cached_property
     def _bound(self) -> inspect.BoundArguments:
-        return _signature(self.op.function).bind(*self.args, **self.kwargs)
+        return self.op.signature.declared.bind(*self.args, **self.kwargs)
 
     def __getitem__(self, name: str) -> Any:
         """Return an argument, its default, or `None` if there is no such parameter."""

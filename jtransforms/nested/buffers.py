@@ -65,16 +65,9 @@ def joined(parts: Sequence[Tensor], dtype: DType, count: int) -> Tensor:
     arrays: list[Any] = list(map(_on_host, parts))
     if any(array is None for array in arrays):
         parts = [*(part.to(dtype) for part in parts), parts[0].new_zeros(missing, dtype=dtype)]
-        return concatenated(parts)
+        return cat(parts)
     if any(part.dtype is not dtype for part in parts):
         with np.errstate(all="ignore"):
             arrays = [(x if dtype.is_complex else x.real).astype(dtype.dtype) for x in arrays]
     whole = np.concatenate([*arrays, np.zeros(missing, dtype.dtype)])
     return wrap(_beside(whole, access.contents(access.locate(parts[0]))))
-
-
-def concatenated(parts: Sequence[Tensor]) -> Tensor:
-    """Concatenate in rounds, since XLA compiles a concatenation of thousands slowly."""
-    while len(parts) > 32:
-        parts = [cat(parts[at : at + 32]) for at in range(0, len(parts), 32)]
-    return cat(parts)

@@ -12,13 +12,14 @@ import numpy as np
 from jtransforms.core import access, trees
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Value
-from jtransforms.nested import buffers, tables
+from jtransforms.nested import tables
 from jtransforms.nested.base import Call, NestedTensor, each_result
 from jtransforms.nested.construction import as_nested_tensor, from_dense
 from jtransforms.nested.jagged import JaggedTensor, gathered
 from jtransforms.nested.rows import running_total, take_rows
 from jtransforms.nested.strided import Geometry, StridedTensor
 from jtransforms.nested.tables import Table
+from jtransforms.ops.joining import cat
 from jtransforms.transforms.chunking import Rehearsal, Run
 from jtransforms.transforms.vmap import vmap
 
@@ -151,14 +152,14 @@ def _join(name: str, parts: list[Tensor], groups: list[Table], dim: int, is_jagg
     sizes = np.array([part.shape[1:] for part in parts], np.int64).reshape(len(parts), -1)
     (ragged,) = np.nonzero((sizes != sizes[0]).any(0))
     if not ragged.size:
-        stacked = buffers.concatenated(parts)
+        stacked = cat(parts)
         return take_rows(stacked, tables.constant(order)).movedim(0, dim)
     if dim:
         raise ValueError(f"{name}: a result whose size differs between components needs out_dim=0")
     sizes = np.repeat(sizes, list(map(len, groups)), 0)
     if is_jagged and ragged.size == 1:
         axis = int(ragged[0])
-        source = buffers.concatenated([part.movedim(axis + 1, 1).flatten(0, 1) for part in parts])
+        source = cat([part.movedim(axis + 1, 1).flatten(0, 1) for part in parts])
         starts = running_total(np, sizes[:, axis])[order]
         return gathered(
             source, tables.constant(starts), tables.constant(sizes[order, axis]), axis + 1
@@ -166,7 +167,7 @@ def _join(name: str, parts: list[Tensor], groups: list[Table], dim: int, is_jagg
     grouped = Geometry.packed(list(map(tuple, sizes.tolist())), sizes.shape[1])
     places = grouped.places()
     shapes, strides, offsets = zip(*(places[i] for i in order), strict=True)
-    source = buffers.concatenated([part.flatten() for part in parts])
+    source = cat([part.flatten() for part in parts])
     return StridedTensor(source, Geometry(shapes, strides, offsets, grouped.rank))._packed()
 
 

@@ -11,7 +11,6 @@ from jtransforms.core.apply import result_type
 from jtransforms.core.layout import view_strides
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Shape
-from jtransforms.nested import buffers
 from jtransforms.nested.base import Call, handles
 from jtransforms.nested.construction import as_nested_tensor
 from jtransforms.nested.indexing import slice_batch, subscript
@@ -245,7 +244,7 @@ def _every(xp: Any, offsets: Any, step: int) -> Any:
 def _cat_rows(parts: Sequence[JaggedTensor], within: bool) -> JaggedTensor:
     """Join along the batch, or `within` each component along the ragged dimension."""
     first = parts[0]
-    source = buffers.concatenated([part._rows_first() for part in parts])
+    source = cat([part._rows_first() for part in parts])
     bases = [0]
     for part in parts[:-1]:
         bases.append(bases[-1] + part._rows.capacity)

@@ -7,29 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jtransforms.core.subsets import Mask, chosen, merged
 from jtransforms.ops.contraction import precision
 
 #: Whose rows an array has: the queries' or the keys'.
 QUERIES, KEYS = 0, 1
 Sides = tuple[int, ...]
-Mask = tuple[bool, ...]
 Blocks = Sequence[jax.Array]
-
-
-def chosen(items: Sequence[Any], mask: Mask) -> tuple[Any, ...]:
-    """Return the items that a mask picks."""
-    return tuple(item for item, is_chosen in zip(items, mask, strict=True) if is_chosen)
-
-
-def spread(items: Sequence[Any], mask: Mask, others: Sequence[Any] | None = None) -> list[Any]:
-    """Undo `chosen`, with `None` or one of `others` in the remaining places."""
-    remaining = iter(items)
-    return [next(remaining) if m else others and others[i] for i, m in enumerate(mask)]
 
 
 class Term:
@@ -158,7 +146,7 @@ class Pulled(Term):
     def __call__(self, allowed: jax.Array, *blocks: jax.Array) -> Blocks:
         """Pull the cotangents back."""
         primals, cotangents = blocks[: len(self.wanted)], blocks[len(self.wanted) :]
-        term = lambda *x: chosen(self.term(allowed, *spread(x, self.wanted, primals)), self.present)
+        term = lambda *x: chosen(self.term(allowed, *merged(primals, self.wanted, x)), self.present)
         gradients: Blocks = jax.vjp(term, *chosen(primals, self.wanted))[1](cotangents)
         return gradients
 
@@ -183,6 +171,6 @@ class Pushed(Term):
     def __call__(self, allowed: jax.Array, *blocks: jax.Array) -> Blocks:
         """Push the tangents forward."""
         primals, tangents = blocks[: len(self.tracked)], blocks[len(self.tracked) :]
-        term = lambda *x: tuple(self.term(allowed, *spread(x, self.tracked, primals)))
+        term = lambda *x: tuple(self.term(allowed, *merged(primals, self.tracked, x)))
         pushed: Blocks = jax.jvp(term, chosen(primals, self.tracked), tangents)[1]
         return pushed

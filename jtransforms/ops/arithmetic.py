@@ -13,11 +13,11 @@ from jtransforms.core.derivatives import Pullback, pushforward
 from jtransforms.core.dtypes import BOOLEAN, FLOATING, INTEGRAL, DType
 from jtransforms.core.operator import METHODS, Factor, Operand, alias, attach, operator
 from jtransforms.core.promotion import Promotion
+from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Spec
 from jtransforms.ops.elementwise import (
     NUMERIC,
-    POINTWISE,
     REAL,
     Numbers,
     Pointwise,

@@ -14,14 +14,12 @@ import jax
 import jax.numpy as jnp
 
 from jtransforms.core import dtypes, shapes
-from jtransforms.core.apply import evaluate
+from jtransforms.core.apply import apply_strided, evaluate
 from jtransforms.core.dtypes import DType
 from jtransforms.core.primitive import Primitive, register
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims, Shape
 from jtransforms.core.values import cast_array
-
-REDUCTION: tuple[str, ...] = ("reduction",)
 
 #: Every reduction and every lane-wise primitive. They share one batch rule.
 AXISWISE_PRIMITIVES: list[Axiswise] = []
@@ -108,7 +106,7 @@ class Axiswise(Primitive):
 
     def __init__(self, name: str, compute: Callable[..., Any], **traits: bool) -> None:
         def kernel(x: jax.Array, *numbers: Any, dtype: Any, **static: Any) -> Any:
-            wide = dtypes.opmath(dtypes.from_numpy(dtype)).dtype
+            wide = dtypes.working_type(dtype)
             result = compute(cast_array(cast_array(x, dtype), wide), *numbers, **static)
             return jax.tree.map(lambda y: cast_array(y, dtype) if y.dtype == wide else y, result)
 
@@ -126,8 +124,7 @@ class Axiswise(Primitive):
     ) -> Tensor:
         """Apply a primitive with one output to `input`, converted to `dtype` first."""
         static["dtype"] = (dtype or input.dtype).dtype
-        result, is_new = evaluate(self, (input, *numbers), static)
-        return wrap(result, strides, owned=is_new)
+        return apply_strided(self, strides, input, *numbers, **static)
 
     def many(
         self, input: Tensor, *numbers: Any, strides: Shape | None = None, **static: Any

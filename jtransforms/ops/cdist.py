@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import dtypes, shapes
+from jtransforms.core import shapes
 from jtransforms.core.apply import apply
 from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.tensor import Tensor
+from jtransforms.core.values import widened
 from jtransforms.ops.contraction import precision
 from jtransforms.ops.products import check_dtypes
 
@@ -64,8 +64,7 @@ def _distances(x: jax.Array, y: jax.Array, p: float, by_product: bool) -> jax.Ar
 
 @primitive("cdist")
 def cdist_p(x: jax.Array, y: jax.Array, *, p: float, by_product: bool) -> jax.Array:
-    widen = functools.partial(jnp.asarray, dtype=dtypes.opmath(dtypes.from_numpy(x.dtype)).dtype)
-    return _distances(widen(x), widen(y), p, by_product).astype(x.dtype)
+    return _distances(widened(x), widened(y), p, by_product).astype(x.dtype)
 
 
 @operator(method=False)

@@ -13,10 +13,11 @@ from jtransforms.core import dtypes, shapes
 from jtransforms.core.apply import apply, result_type
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import OPERATORS, Operand, alias, attach, operator
+from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor
+from jtransforms.ops.addressing import check_mask
 from jtransforms.ops.elementwise import (
     ORDERED,
-    POINTWISE,
     Binary,
     Numbers,
     Pointwise,
@@ -31,13 +32,6 @@ __all__ = [
 ]  # fmt: skip
 
 where_p = Pointwise("where", jnp.where, masks=1, widen=False, linear=True)
-
-
-def _check_mask(name: str, mask: Tensor) -> None:
-    if mask.dtype is not dtypes.bool:
-        raise RuntimeError(
-            f"{name}: expected a Boolean mask, got one of type {mask.dtype}. Convert it with .bool()."
-        )
 
 
 def _stored(name: str, operand: Any, dtype: DType) -> Any:
@@ -70,7 +64,7 @@ def where(condition: Tensor, input: Operand | None = None, other: Operand | None
     if input is None or other is None:
         raise TypeError("where: pass both input and other, or neither")
     if condition.dtype is not dtypes.uint8:
-        _check_mask("where", condition)
+        check_mask("where", condition)
     dtype = result_type(input, other)
     if not dtype.is_floating_point:
         input, other = _stored("where", input, dtype), _stored("where", other, dtype)
@@ -88,7 +82,7 @@ attach("where", _where_method)
 @operator(inplace=True, tags=POINTWISE)
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """Replace the elements where `mask` holds by a number or a 0-d tensor."""
-    _check_mask("masked_fill", mask)
+    check_mask("masked_fill", mask)
     if isinstance(value, Tensor) and value.ndim:
         raise RuntimeError(
             f"masked_fill: the value must be a number or a 0-d tensor, got shape "

@@ -13,17 +13,9 @@ from jtransforms.core import access, checks, dtypes
 from jtransforms.core.apply import result_type
 from jtransforms.core.operator import Operand, alias, operator
 from jtransforms.core.promotion import Promotion
+from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import (
-    ANY,
-    ORDERED,
-    POINTWISE,
-    Binary,
-    Numbers,
-    Pointwise,
-    Unary,
-    unary,
-)
+from jtransforms.ops.elementwise import ANY, ORDERED, Binary, Numbers, Pointwise, Unary, unary
 
 __all__ = [
     "allclose", "eq", "equal", "ge", "greater", "greater_equal", "gt", "isclose", "isfinite",

@@ -21,13 +21,14 @@ from jtransforms.core import (
     viewing,
     views,
 )
-from jtransforms.core.devices import MemoryFormat
+from jtransforms.core.apply import apply
+from jtransforms.core.devices import MemoryFormat, suggested_format
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import attach, attribute, operator
 from jtransforms.core.primitive import Wrapper
 from jtransforms.core.pytree import refuse_live
+from jtransforms.core.tags import HOST, POINTWISE
 from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.ops.writes import suggested_format
 
 __all__ = [
     "get_default_device",
@@ -38,14 +39,12 @@ __all__ = [
     "numel",
 ]
 
-#: Tags an operator whose result is not a tensor, and depends on the contents.
-HOST = ("host",)
 
 _KEEP_TENSOR = "Keep it as a tensor, and return it from the transformed function."
 _BRANCH = "For data-dependent control flow, use jt.cond, jt.while_loop or jt.where."
 
 
-@operator(tags=("pointwise",))
+@operator(tags=POINTWISE)
 def to(
     input: Tensor,
     *targets: Any,
@@ -78,12 +77,17 @@ def to(
     return wrap(devices.moved_to(value, device), devices.strides_for(layout, memory_format))
 
 
+def converted(tensor: Tensor, dtype: DType) -> Tensor:
+    """Return the tensor itself if it has this dtype, and else a contiguous copy that has."""
+    return tensor if tensor.dtype is dtype else apply(values.cast_p, tensor, dtype=dtype.dtype)
+
+
 def _conversion(name: str, dtype: DType) -> None:
     def convert(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
         return to(input, dtype=dtype, memory_format=memory_format)
 
     convert.__doc__ = f"Convert to {dtype.name}."
-    operator(name=name, tags=("pointwise",))(convert)
+    operator(name=name, tags=POINTWISE)(convert)
 
 
 for _name, _dtype in {
@@ -109,13 +113,13 @@ def type_as(input: Tensor, other: Tensor) -> Tensor:
     return to(input, dtype=other.dtype)
 
 
-@operator(tags=("pointwise",))
+@operator(tags=POINTWISE)
 def cpu(input: Tensor) -> Tensor:
     """Move to the CPU."""
     return to(input, device="cpu")
 
 
-@operator(tags=("pointwise",))
+@operator(tags=POINTWISE)
 def cuda(input: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
     """Move to a GPU."""
     return to(input, device="cuda" if device is None else device)

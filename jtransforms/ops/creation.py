@@ -19,9 +19,10 @@ from jtransforms.core.devices import (
     strides_for,
 )
 from jtransforms.core.dtypes import DType
-from jtransforms.core.layout import dense_strides, extent, memory_order, preserved_strides
+from jtransforms.core.layout import dense_strides, extent, preserved_strides
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.primitive import is_concrete
+from jtransforms.core.tags import FACTORY, LIKE
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims, Shape
 from jtransforms.ops.conversion import to
@@ -45,8 +46,6 @@ __all__ = [
     "zeros_like",
 ]
 
-FACTORY = ("factory",)
-
 
 def _native(data: Any) -> Any:
     """Convert another library's tensor, which has strides of its own. Leave the rest."""
@@ -60,9 +59,7 @@ def _strides_like(data: Any) -> Shape | None:
     """Return the strides of a copy that keeps the order of an array's dimensions."""
     if isinstance(data, Tensor):
         return preserved_strides(data._layout)
-    if not isinstance(data, np.ndarray) or data.flags.c_contiguous or min(data.strides) <= 0:
-        return None
-    return dense_strides(data.shape, memory_order(data.strides))
+    return convert.strides_of_host(data) if isinstance(data, np.ndarray) else None
 
 
 @operator(method=False, tags=FACTORY)
@@ -171,7 +168,7 @@ def ones(
     return _filled("ones", shape, 1, dtype or dtypes.get_default_dtype(), options)
 
 
-@operator(method=False, tags=("like",))
+@operator(method=False, tags=LIKE)
 def full_like(
     input: Tensor,
     fill_value: Operand,
@@ -188,13 +185,13 @@ def full_like(
     )
 
 
-@operator(method=False, tags=("like",))
+@operator(method=False, tags=LIKE)
 def zeros_like(input: Tensor, **options: Any) -> Tensor:
     """Make zeros like `input`. See `full_like`."""
     return full_like(input, 0, **options)
 
 
-@operator(method=False, tags=("like",))
+@operator(method=False, tags=LIKE)
 def ones_like(input: Tensor, **options: Any) -> Tensor:
     """Make ones like `input`. See `full_like`."""
     return full_like(input, 1, **options)
@@ -216,7 +213,7 @@ def empty(
     return _filled("empty", shape, 0, dtype or dtypes.get_default_dtype(), options, strides)
 
 
-@operator(method=False, tags=("like",))
+@operator(method=False, tags=LIKE)
 def empty_like(input: Tensor, **options: Any) -> Tensor:
     """Make a tensor like `input` to fill in later. It starts as zeros. See `full_like`."""
     return full_like(input, 0, **options)

@@ -11,6 +11,7 @@ from jtransforms.core import shapes, values
 from jtransforms.core.apply import apply, copied
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.primitive import primitive
+from jtransforms.core.tags import INPLACE
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.values import tangent_follows
 from jtransforms.core.view_kernels import diagonal_scatter_p
@@ -93,7 +94,7 @@ def trace(input: Tensor) -> Tensor:
     return views.diagonal(input).sum()
 
 
-@operator(tags=("inplace",))
+@operator(tags=INPLACE)
 def fill_diagonal_(input: Tensor, fill_value: Operand, wrap: bool = False) -> Tensor:
     """Fill the main diagonal. With `wrap`, in a tall matrix it skips a row and starts again."""
     shape = input._layout.shape

@@ -13,8 +13,9 @@ from jtransforms.core.convert import to_tensor
 from jtransforms.core.operator import operator
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Shape
+from jtransforms.ops.conversion import converted
 from jtransforms.ops.labelled import Labels, contract
-from jtransforms.ops.products import check_dtypes, converted
+from jtransforms.ops.products import check_dtypes
 
 __all__ = ["einsum"]
 

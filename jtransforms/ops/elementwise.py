@@ -18,10 +18,9 @@ from jtransforms.core.layout import pointwise_strides
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.primitive import Primitive, register
 from jtransforms.core.promotion import Promotion
+from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.values import cast_array
-
-POINTWISE: tuple[str, ...] = ("pointwise",)
 
 #: The categories of type that a primitive may compute in.
 ANY: tuple[int, ...] = (BOOLEAN, INTEGRAL, FLOATING, COMPLEX)
@@ -59,7 +58,7 @@ class Pointwise(Primitive):
         **traits: bool,
     ) -> None:
         def kernel(*operands: Any, dtype: Any, **static: Any) -> jax.Array:
-            wide = dtypes.opmath(dtypes.from_numpy(dtype)).dtype if widen else dtype
+            wide = dtypes.working_type(dtype) if widen else dtype
             promoted = [x if x is None else cast_array(x, wide) for x in operands[masks:]]
             result: jax.Array = function(*operands[:masks], *promoted, **static)
             return result.astype(dtype) if result.dtype == wide else result

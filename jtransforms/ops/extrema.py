@@ -11,10 +11,10 @@ import jax.numpy as jnp
 
 from jtransforms.core.arguments import parameter_for
 from jtransforms.core.operator import Operand, operator, operator_of
+from jtransforms.core.tags import REDUCTION
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
 from jtransforms.ops.axiswise import (
-    REDUCTION,
     Axiswise,
     ValuesIndices,
     as_index,

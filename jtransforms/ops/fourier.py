@@ -15,10 +15,11 @@ from jtransforms.core.devices import FactoryOptions
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import operator
 from jtransforms.core.promotion import Promotion
+from jtransforms.core.tags import FACTORY
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
 from jtransforms.ops.axiswise import Axiswise, check_inexact
-from jtransforms.ops.creation import FACTORY, tensor
+from jtransforms.ops.creation import tensor
 
 __all__ = [
     "fft",

@@ -13,16 +13,9 @@ from jtransforms.core.dtypes import FLOATING
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.shapes import as_size
+from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import (
-    ORDERED,
-    POINTWISE,
-    Numbers,
-    Pointwise,
-    binary,
-    unary,
-    with_slopes,
-)
+from jtransforms.ops.elementwise import ORDERED, Numbers, Pointwise, binary, unary, with_slopes
 
 __all__ = ["digamma", "igamma", "igammac", "lgamma", "mvlgamma", "polygamma"]
 

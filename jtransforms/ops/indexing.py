@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jtransforms.core import access, shapes
-from jtransforms.core.apply import Update, evaluate
+from jtransforms.core.apply import Update, apply_strided
 from jtransforms.core.dtypes import DType
 from jtransforms.core.layout import Layout, pointwise_strides, view_strides
 from jtransforms.core.operator import Operand, operator, updating
-from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.core.tags import INPLACE
+from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Shape
 from jtransforms.ops import selection
 from jtransforms.ops.addressing import (
@@ -119,8 +120,8 @@ def getitem(input: Tensor, index: Any) -> Tensor:
     if _is_deferred(subscript):
         return selection.select(subscript.view, *subscript.advanced[0])
     part = _part("index", subscript)
-    result, is_new = evaluate(take_p, (subscript.view, *part.indices), {"at": part.at})
-    return wrap(result, _part_strides(subscript.view._layout, part), owned=is_new)
+    strides = _part_strides(subscript.view._layout, part)
+    return apply_strided(take_p, strides, subscript.view, *part.indices, at=part.at)
 
 
 def _fitted(name: str, value: Tensor, shape: Shape) -> Tensor:
@@ -156,7 +157,7 @@ def _assignment(name: str, subscript: Subscript, value: Operand, how: str) -> Up
     return scattered(subscript.view, value, part.indices, part.at, how)
 
 
-@operator(name="__setitem__", tags=("inplace",))
+@operator(name="__setitem__", tags=INPLACE)
 def setitem(input: Tensor, index: Any, value: Operand) -> None:
     """Do `input[index] = value`. Where an index repeats, the last value wins."""
     subscript = parse(input, index)

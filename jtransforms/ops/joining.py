@@ -13,18 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtransforms.core import dtypes, shapes, values
-from jtransforms.core.apply import apply, copied, evaluate
+from jtransforms.core.access import read
+from jtransforms.core.apply import apply, apply_strided, copied
 from jtransforms.core.convert import to_tensor
+from jtransforms.core.devices import suggested_format
 from jtransforms.core.dtypes import DType
 from jtransforms.core.layout import dense_strides
 from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.promotion import promote_types
+from jtransforms.core.tags import VIEW
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims, Size
-from jtransforms.ops.conversion import to
-from jtransforms.ops.views import VIEW, expand, reshape, unsqueeze
-from jtransforms.ops.writes import suggested_format
+from jtransforms.ops.conversion import converted
+from jtransforms.ops.views import expand, reshape, unsqueeze
 
 __all__ = [
     "atleast_1d",
@@ -75,7 +77,7 @@ def _common_dtype(name: str, tensors: Sequence[Tensor]) -> DType:
 
 
 def _converted(tensors: Sequence[Tensor], dtype: DType) -> list[Tensor]:
-    return [tensor if tensor.dtype is dtype else to(tensor, dtype) for tensor in tensors]
+    return [converted(tensor, dtype) for tensor in tensors]
 
 
 @operator(method=False)
@@ -112,8 +114,9 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = _converted(parts, dtype)
     if len(parts) == 1:
         return copied(parts[0], strides)
-    result, is_new = evaluate(values.concatenate_p, parts, {"dim": dim})
-    return wrap(result, strides, owned=is_new)
+    if len(parts) > values.MOST_JOINED:
+        return wrap(values.concatenate(list(map(read, parts)), dim), strides)
+    return apply_strided(values.concatenate_p, strides, *parts, dim=dim)
 
 
 concat = concatenate = cat

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jtransforms.core import dtypes
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.promotion import Promotion
+from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import BITS, POINTWISE, Binary, Numbers, Pointwise, binary, unary
+from jtransforms.ops.elementwise import BITS, Binary, Numbers, Pointwise, binary, unary
 
 __all__ = [
     "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift",

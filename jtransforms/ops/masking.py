@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import jax.numpy as jnp
-
 from jtransforms.core import access, checks, dtypes, values
 from jtransforms.core.apply import apply
 from jtransforms.core.operator import Operand
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.ops.addressing import reshaped, slices_of
-from jtransforms.ops.elementwise import Pointwise
+from jtransforms.ops.choosing import where_p
 from jtransforms.ops.index_kernels import match_p, rank_p, take_p
-
-choose_p = Pointwise("choose", jnp.where, masks=1, linear=True)
 
 
 def choose(mask: Tensor, selected: Tensor, other: Operand) -> Tensor:
     """Return `where(mask, selected, other)` in the dtype of `selected`."""
-    return choose_p.on(mask, selected, other, dtype=selected.dtype)
+    return where_p.on(mask, selected, other, dtype=selected.dtype)
 
 
 def count_set(mask: Tensor) -> Tensor:

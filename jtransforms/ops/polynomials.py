@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.promotion import Promotion
+from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import ORDERED, POINTWISE, Numbers, Pointwise
+from jtransforms.ops.elementwise import ORDERED, Numbers, Pointwise
 
 
 class Family(Protocol):

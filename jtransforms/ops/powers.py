@@ -13,11 +13,11 @@ from jtransforms.core.apply import result_type
 from jtransforms.core.dtypes import COMPLEX, FLOATING
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.promotion import Promotion
+from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.elementwise import (
     NUMERIC,
     ORDERED,
-    POINTWISE,
     Numbers,
     Pointwise,
     binary,

@@ -9,15 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import checks, dtypes, shapes, values
+from jtransforms.core import checks, dtypes, shapes
 from jtransforms.core.access import read
 from jtransforms.core.apply import apply, result_type
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import alias, operator
 from jtransforms.core.primitive import primitive
+from jtransforms.core.tags import INPLACE
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Number
 from jtransforms.ops.contraction import contract_p
+from jtransforms.ops.conversion import converted
 from jtransforms.ops.elementwise import Pointwise
 from jtransforms.ops.labelled import contract
 
@@ -67,11 +69,6 @@ def _check_ranks(name: str, tensors: Sequence[Tensor], ranks: Sequence[int]) -> 
             f"{name}: expected operands with {' and '.join(map(str, ranks))} dimensions, got shapes "
             f"{_listed(tensors)}. Reshape them, or use matmul or einsum."
         )
-
-
-def converted(tensor: Tensor, dtype: DType) -> Tensor:
-    """Return the tensor itself if it has this dtype, and else a converted copy."""
-    return tensor if tensor.dtype is dtype else apply(values.cast_p, tensor, dtype=dtype.dtype)
 
 
 def matrix_product(name: str, input: Tensor, other: Tensor) -> Tensor:
@@ -238,7 +235,7 @@ def addbmm(
     return add_to_product("addbmm", product, input, alpha, beta)
 
 
-@operator(tags=("inplace",))
+@operator(tags=INPLACE)
 def addbmm_(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:

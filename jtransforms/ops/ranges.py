@@ -16,10 +16,10 @@ from jtransforms.core.devices import FactoryOptions, placed
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.primitive import primitive
+from jtransforms.core.tags import FACTORY
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Shape, Value
 from jtransforms.core.values import cast_array
-from jtransforms.ops.creation import FACTORY
 
 __all__ = ["arange", "eye", "linspace", "logspace", "tril_indices", "triu_indices"]
 
@@ -46,7 +46,7 @@ def _spaced(xp: Any, start: Any, end: Any, base: float | None, steps: int) -> An
 
 @primitive("spaced")
 def spaced_p(start: Any, end: Any, base: Any, *, steps: int, dtype: np.dtype[Any]) -> jax.Array:
-    wide = dtypes.opmath(dtypes.from_numpy(dtype)).dtype
+    wide = dtypes.working_type(dtype)
     return cast_array(
         _spaced(jnp, cast_array(start, wide), cast_array(end, wide), base, steps), dtype
     )

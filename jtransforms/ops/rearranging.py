@@ -10,16 +10,16 @@ import jax.numpy as jnp
 
 from jtransforms.core import checks, dtypes, shapes, values
 from jtransforms.core.access import read
-from jtransforms.core.apply import apply, copied, evaluate
+from jtransforms.core.apply import apply, apply_strided, copied
+from jtransforms.core.devices import suggested_format
 from jtransforms.core.layout import dense_strides, preserved_strides
 from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
-from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
 from jtransforms.core.values import tangent_follows
 from jtransforms.ops.ranges import arange
 from jtransforms.ops.views import flatten, transpose
-from jtransforms.ops.writes import suggested_format
 
 __all__ = ["flip", "fliplr", "flipud", "repeat_interleave", "roll", "rot90", "tile"]
 
@@ -151,8 +151,7 @@ def flip(input: Tensor, *which: Dims, dims: Dims | None = None) -> Tensor:
     strides = preserved_strides(input._layout)
     if not chosen or not input.ndim:
         return copied(input, strides)
-    result, is_new = evaluate(flip_p, [input], {"dims": tuple(sorted(chosen))})
-    return wrap(result, strides, owned=is_new)
+    return apply_strided(flip_p, strides, input, dims=tuple(sorted(chosen)))
 
 
 @operator(name="__reversed__")
@@ -216,11 +215,10 @@ def roll(input: Tensor, shifts: Tensor | Dims, dims: Dims | None = None) -> Tens
     if 0 in input.shape:
         return copied(input, preserved_strides(input._layout))
     wrapped = [amount % input.size(dim) for amount, dim in zip(amounts, given, strict=True)]
-    static = {"dims": tuple(shapes.wrap_dim(dim, input.ndim) for dim in given)}
-    order = suggested_format(input._layout).order(input.ndim)
+    chosen = tuple(shapes.wrap_dim(dim, input.ndim) for dim in given)
+    strides = dense_strides(input._layout.shape, suggested_format(input._layout).order(input.ndim))
     if any(isinstance(amount, Tensor) for amount in wrapped):  # each example may have its own
-        for amount, dim in zip(wrapped, static["dims"], strict=True):
+        for amount, dim in zip(wrapped, chosen, strict=True):
             input = input.index_select(dim, (arange(input.size(dim)) - amount) % input.size(dim))
-        return copied(input, dense_strides(input._layout.shape, order))
-    result, is_new = evaluate(roll_p, [input, *wrapped], static)
-    return wrap(result, dense_strides(result.shape, order), owned=is_new)
+        return copied(input, strides)
+    return apply_strided(roll_p, strides, input, *wrapped, dims=chosen)

@@ -12,10 +12,10 @@ from jtransforms.core.dtypes import DType
 from jtransforms.core.errors import warn
 from jtransforms.core.operator import operator
 from jtransforms.core.promotion import Promotion
+from jtransforms.core.tags import REDUCTION
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
 from jtransforms.ops.axiswise import (
-    REDUCTION,
     Axiswise,
     accumulator,
     as_index,

@@ -11,6 +11,7 @@ from jtransforms.core.apply import copied
 from jtransforms.core.layout import preserved_strides
 from jtransforms.core.operator import attribute, operator
 from jtransforms.core.state import state
+from jtransforms.core.tags import INPLACE, POINTWISE, VIEW
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.view_kernels import Cut
 from jtransforms.core.viewing import view_of
@@ -28,9 +29,8 @@ __all__ = [
     "view_as_real",
 ]
 
-VIEW = ("view",)
 #: These views treat each element on its own.
-_ELEMENTWISE_VIEW = ("view", "pointwise")
+_ELEMENTWISE_VIEW = VIEW + POINTWISE
 
 
 def is_dtype(candidate: object) -> bool:
@@ -54,7 +54,7 @@ def detach(input: Tensor) -> Tensor:
     return viewing.detached(input)
 
 
-@operator(tags=("view", "inplace"))
+@operator(tags=VIEW + INPLACE)
 def detach_(input: Tensor) -> Tensor:
     """Make this handle a constant to every running derivative. Its other aliases are unaffected."""
     viewing.rebind("detach_", input, input)
@@ -156,13 +156,13 @@ def is_neg(input: Tensor) -> bool:
     return input._layout.neg
 
 
-@operator(tags=("pointwise",))
+@operator(tags=POINTWISE)
 def resolve_conj(input: Tensor) -> Tensor:
     """Return a copy of a conjugated view, and any other tensor as it is."""
     return copied(input, preserved_strides(input._layout)) if is_conj(input) else input
 
 
-@operator(tags=("pointwise",))
+@operator(tags=POINTWISE)
 def resolve_neg(input: Tensor) -> Tensor:
     """Return a copy of a negated view, and any other tensor as it is."""
     return copied(input, preserved_strides(input._layout)) if is_neg(input) else input

@@ -12,10 +12,10 @@ from jtransforms.core.apply import result_type
 from jtransforms.core.dtypes import FLOATING
 from jtransforms.core.operator import Operand, alias, operator
 from jtransforms.core.promotion import Promotion
+from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.arithmetic import exact_quotient
 from jtransforms.ops.elementwise import (
-    POINTWISE,
     REAL,
     Numbers,
     Pointwise,

@@ -21,8 +21,9 @@ from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Shape, Value
 from jtransforms.core.viewing import view_of
 from jtransforms.ops.addressing import check_same_dtype, reshaped, without_leading_ones
+from jtransforms.ops.choosing import where_p
 from jtransforms.ops.index_kernels import slice_mask_p
-from jtransforms.ops.masking import choose, choose_p, lined_up, realigned, spread
+from jtransforms.ops.masking import choose, lined_up, realigned, spread
 from jtransforms.ops.slicing import position_of
 from jtransforms.ops.subscripts import slice_indices
 from jtransforms.ops.writes import copy_, is_same_view
@@ -269,7 +270,7 @@ def assigned(
     else:
         value = dtypes.fit_number(value, view.dtype)
     keep = reshaped(mask, mask._layout.shape + (1,) * (len(shape) - dim - mask.ndim))
-    result = choose_p.on(keep, view + value if add else value, view, dtype=view.dtype)
+    result = where_p.on(keep, view + value if add else value, view, dtype=view.dtype)
     strides = preserved_strides(view._layout)
     return result if result._layout.strides == strides else copied(result, strides)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,12 +15,10 @@ from jtransforms.ops.index_kernels import extreme, rank_p, take_p
 from jtransforms.ops.masking import count_set
 from jtransforms.ops.selection import HANDLERS, Selection, pointwise, refuse
 
-_signature = functools.cache(inspect.signature)
-
 
 def options_of(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return every argument of a call by name, in order."""
-    bound = _signature(op.function).bind(*args, **kwargs)
+    bound = op.signature.declared.bind(*args, **kwargs)
     bound.apply_defaults()
     return dict(bound.arguments)
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jtransforms.core import dtypes
 from jtransforms.core.operator import Operand, alias, operator
 from jtransforms.core.promotion import Promotion
+from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.elementwise import (
     NUMERIC,
     ORDERED,
-    POINTWISE,
     Numbers,
     Pointwise,
     binary,

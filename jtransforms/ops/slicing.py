@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from jtransforms.core import checks, dtypes, shapes, views
 from jtransforms.core.access import read
 from jtransforms.core.operator import operator
+from jtransforms.core.tags import VIEW
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Value
 from jtransforms.core.view_kernels import Cut, wrap_index_p
@@ -25,8 +26,6 @@ __all__ = [
     "unbind",
     "vsplit",
 ]
-
-VIEW = ("view",)
 
 
 def _dim_of(name: str, input: Tensor, dim: int) -> tuple[int, int]:

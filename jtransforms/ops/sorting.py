@@ -14,10 +14,10 @@ from jtransforms.core.apply import apply
 from jtransforms.core.layout import preserved_strides
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.primitive import primitive
+from jtransforms.core.tags import REDUCTION
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Shape
 from jtransforms.ops.axiswise import (
-    REDUCTION,
     Axiswise,
     ValuesIndices,
     as_index,

@@ -18,9 +18,10 @@ from jtransforms.core.errors import warn
 from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.promotion import promote_types
+from jtransforms.core.tags import FACTORY
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.axiswise import check_inexact
-from jtransforms.ops.creation import FACTORY, ones, tensor
+from jtransforms.ops.creation import ones, tensor
 from jtransforms.ops.fourier import transform_dtype
 from jtransforms.ops.reinterpret import view_as_real
 

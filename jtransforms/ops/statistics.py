@@ -16,6 +16,8 @@ from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
+from jtransforms.core.values import widened
+from jtransforms.ops.arithmetic import exact_quotient
 from jtransforms.ops.axiswise import as_index
 
 __all__ = ["bincount", "corrcoef", "cov", "histc", "histogram"]
@@ -50,11 +52,8 @@ def histogram_range_p(x: jax.Array, low: Any, high: Any, *, from_data: bool, pad
 
 @primitive("histc", differentiable=False)
 def histc_p(x: jax.Array, ends: jax.Array, *, bins: int) -> jax.Array:
-    wide = dtypes.opmath(dtypes.from_numpy(x.dtype)).dtype
-    points, (low, high) = x.astype(wide), ends.astype(wide)
-    # XLA would multiply by a scalar's reciprocal, which moves points on an edge to the bin below.
-    width = jax.lax.optimization_barrier(jnp.broadcast_to(high - low, x.shape))
-    positions = jnp.minimum(as_index((points - low) * bins / width), bins - 1)
+    points, (low, high) = widened(x), widened(ends)
+    positions = jnp.minimum(as_index(exact_quotient((points - low) * bins, high - low)), bins - 1)
     is_inside = (points >= low) & (points <= high)
     return _tally(jnp.where(is_inside, positions, bins), None, bins).astype(x.dtype)
 

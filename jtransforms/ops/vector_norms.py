@@ -12,10 +12,10 @@ from jtransforms.core import dtypes, shapes
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import OPERATORS, operator
 from jtransforms.core.promotion import promote_types
+from jtransforms.core.tags import REDUCTION
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
 from jtransforms.ops.axiswise import (
-    REDUCTION,
     Axiswise,
     check_inexact,
     check_nonempty,

@@ -11,6 +11,7 @@ from jtransforms.core.apply import copied
 from jtransforms.core.layout import dense_strides, view_strides
 from jtransforms.core.operator import alias, attribute, operator
 from jtransforms.core.shapes import wrap_dim, wrap_dims
+from jtransforms.core.tags import VIEW
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
 from jtransforms.core.viewing import view_of
@@ -35,8 +36,6 @@ __all__ = [
     "unflatten",
     "unsqueeze",
 ]
-
-VIEW = ("view",)
 
 
 def _reshaped(input: Tensor, shape: Shape, strides: Shape | None = None) -> Tensor:

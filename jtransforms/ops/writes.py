@@ -4,36 +4,22 @@ from __future__ import annotations
 
 from jtransforms.core import access, shapes, values, viewing, views
 from jtransforms.core.apply import copied
-from jtransforms.core.devices import MemoryFormat, memory_format, strides_for
-from jtransforms.core.layout import Layout, is_packed
+from jtransforms.core.devices import MemoryFormat, memory_format, strides_for, suggested_format
+from jtransforms.core.layout import is_packed
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.state import is_tracing, state
+from jtransforms.core.tags import INPLACE, POINTWISE, VIEW
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims
 from jtransforms.ops.views import as_strided
 
 __all__ = ["clone", "fill", "fill_", "resize_as_", "zero_"]
 
-_WRITE = ("pointwise", "inplace")
+_WRITE = POINTWISE + INPLACE
 _CONTIGUOUS = memory_format.contiguous_format
 
 
-def suggested_format(layout: Layout) -> MemoryFormat:
-    """Return the named format whose order of dimensions a layout has, gaps or not."""
-    shape, strides = layout.shape, layout.strides
-    if layout.plain or len(shape) not in (4, 5) or 0 in shape or not strides[1]:
-        return _CONTIGUOUS
-    format = memory_format.channels_last if len(shape) == 4 else memory_format.channels_last_3d
-    reach = 0
-    for dim in reversed(format.order(len(shape))):
-        # Where sizes of 1 make both orders fit, the contiguous one wins.
-        if strides[dim] < reach or (dim == 0 and reach == strides[1]):
-            return _CONTIGUOUS
-        reach = strides[dim] * shape[dim]
-    return format
-
-
-@operator(tags=("pointwise",))
+@operator(tags=POINTWISE)
 def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
     """Return a copy with a storage of its own. The dimensions keep their order in memory."""
     return copied(input, strides_for(input._layout, memory_format))
@@ -94,7 +80,7 @@ def fill_(input: Tensor, value: Operand) -> Tensor:
     return input
 
 
-@operator(method=False, tags=("pointwise",))
+@operator(method=False, tags=POINTWISE)
 def fill(input: Tensor, value: Operand) -> Tensor:
     """Return a tensor like `input` that holds `value` everywhere."""
     blank = wrap(values.zeros_like(input._layout), strides_for(input._layout, None))
@@ -108,7 +94,7 @@ def zero_(input: Tensor) -> Tensor:
     return input
 
 
-@operator(tags=("view", "inplace"))
+@operator(tags=VIEW + INPLACE)
 def resize_(
     input: Tensor, *sizes: Dims, size: Dims | None = None, memory_format: MemoryFormat = _CONTIGUOUS
 ) -> Tensor:
@@ -122,7 +108,7 @@ def resize_(
     return viewing.rebind("resize_", input, viewing.view_of(input, step))
 
 
-@operator(tags=("view", "inplace"))
+@operator(tags=VIEW + INPLACE)
 def resize_as_(
     input: Tensor, other: Tensor, *, memory_format: MemoryFormat = _CONTIGUOUS
 ) -> Tensor:
@@ -132,7 +118,7 @@ def resize_as_(
     return resize_(input, other.shape, memory_format=memory_format)
 
 
-@operator(tags=("view", "inplace"))
+@operator(tags=VIEW + INPLACE)
 def set_(
     input: Tensor,
     source: Tensor | None = None,

@@ -16,27 +16,18 @@ import numpy as np
 from jtransforms.core import access, convert, dtypes, history, trees, values
 from jtransforms.core.autodiff import GradLevel, JvpLevel
 from jtransforms.core.batching import VmapLevel
-from jtransforms.core.derivatives import Mask
 from jtransforms.core.devices import at_home, home_of
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import Wrapper, has_derivative, shed, top_level
 from jtransforms.core.pytree import LiveLeaf
+from jtransforms.core.subsets import Mask, chosen, merged, spread
 from jtransforms.core.tape import Node
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Spec, Value
 
 #: A JAX function from a list of arrays to a list of arrays.
-Flat = Callable[[Sequence[Value]], list[Value]]
-
-
-def _chosen(items: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
-    return [item for item, is_chosen in zip(items, mask, strict=True) if is_chosen]
-
-
-def _merged(items: Sequence[Any], mask: Sequence[bool], replacements: Sequence[Any]) -> list[Any]:
-    given = iter(replacements)
-    return [next(given) if is_chosen else item for item, is_chosen in zip(items, mask, strict=True)]
+Flat = Callable[[Sequence[Value]], Sequence[Value]]
 
 
 def _bind(function: Flat, operands: Sequence[Value]) -> list[Value]:
@@ -63,18 +54,18 @@ def _mapped(level: VmapLevel, function: Flat, operands: Sequence[Value]) -> list
     def batched(arrays: Sequence[Value]) -> list[Value]:
         outputs: list[Value] = []
 
-        def example(*examples: Value) -> list[Value]:
-            outputs[:] = function(_merged(arrays, mask, examples))
+        def example(*examples: Value) -> Sequence[Value]:
+            outputs[:] = function(merged(arrays, mask, examples))
             # Whatever is no tracer of this `jax.vmap` is shared. Returning it would repeat it,
             # and the weights among a model's residuals would be copied for each example.
             differs[:] = [
                 type(output) is type(examples[0]) and not any(output is array for array in arrays)
                 for output in outputs
             ]
-            return _chosen(outputs, differs)
+            return chosen(outputs, differs)
 
-        stacked = jax.vmap(example, tuple(_chosen(bdims, mask)))(*_chosen(arrays, mask))
-        return _merged(outputs, differs, stacked)
+        stacked = jax.vmap(example, chosen(bdims, mask))(*chosen(arrays, mask))
+        return merged(outputs, differs, stacked)
 
     results = _bind(batched, inner)
     return [level.wrap(r, 0 if flag else None) for r, flag in zip(results, differs, strict=True)]
@@ -88,16 +79,16 @@ def _pushed(level: JvpLevel, function: Flat, operands: Sequence[Value]) -> list[
     def with_tangents(arrays: Sequence[Value]) -> list[Value]:
         primals = arrays[:count]
         outputs, pushed = jax.jvp(
-            lambda varied: function(_merged(primals, mask, varied)),
-            (_chosen(primals, mask),),
-            (list(arrays[count:]),),
+            lambda varied: function(merged(primals, mask, varied)),
+            (chosen(primals, mask),),
+            (tuple(arrays[count:]),),
         )
         inexact[:] = map(has_derivative, outputs)
-        return [*outputs, *_chosen(pushed, inexact)]
+        return [*outputs, *chosen(pushed, inexact)]
 
-    homes = map(home_of, _chosen(inner, mask))
-    results = _bind(with_tangents, [*inner, *map(at_home, _chosen(tangents, mask), homes)])
-    pushed = _merged([None] * len(inexact), inexact, results[len(inexact) :])
+    homes = map(home_of, chosen(inner, mask))
+    results = _bind(with_tangents, [*inner, *map(at_home, chosen(tangents, mask), homes)])
+    pushed = spread(results[len(inexact) :], inexact)
     return list(map(level.wrap, results, pushed))
 
 
@@ -122,13 +113,13 @@ class _Pullback:
         ]
 
         def pull(arrays: Sequence[Value]) -> list[Value]:
-            leaves = _merged(self.constants, [leaf is None for leaf in self.constants], arrays)
+            leaves = merged(self.constants, [leaf is None for leaf in self.constants], arrays)
             # PyTorch's complex gradients are the conjugates of JAX's.
             seeds = [cotangent.conj() for cotangent in arrays[len(saved) :]]
             (gradients,) = self.structure.unflatten(leaves)(seeds)
             return [convert.from_jax(jax.numpy.conj(gradient)) for gradient in gradients]
 
-        return _merged([None] * len(self.wanted), self.wanted, _bind(pull, [*saved, *given]))
+        return spread(_bind(pull, [*saved, *given]), self.wanted)
 
 
 def _recorded(level: GradLevel, function: Flat, operands: Sequence[Value]) -> list[Value]:
@@ -138,11 +129,11 @@ def _recorded(level: GradLevel, function: Flat, operands: Sequence[Value]) -> li
     pullback = _Pullback(tuple(edge is not None for edge in edges), [], None, [])
 
     def with_residuals(arrays: Sequence[Value]) -> list[Value]:
-        def split(varied: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-            outputs = function(_merged(arrays, pullback.wanted, varied))
+        def split(varied: Sequence[Value]) -> tuple[list[Value], Sequence[Value]]:
+            outputs = function(merged(arrays, pullback.wanted, varied))
             return list(filter(has_derivative, outputs)), outputs
 
-        _, pull, outputs = jax.vjp(split, _chosen(arrays, pullback.wanted), has_aux=True)
+        _, pull, outputs = jax.vjp(split, chosen(arrays, pullback.wanted), has_aux=True)
         leaves, pullback.structure = jax.tree.flatten(pull)
         pullback.constants = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
         pullback.specs = [Spec(y.shape, y.dtype) if has_derivative(y) else None for y in outputs]
@@ -187,21 +178,19 @@ def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     is tracking must be an argument, not captured by `fn`.
     """
     leaves, structure = trees.flatten((args, kwargs))
-    for leaf in leaves:
-        if isinstance(leaf, Tensor) and type(leaf) is not Tensor:
-            raise NotImplementedError(f"call_jax takes dense tensors, not a {type(leaf).__name__}")
+    trees.check_dense("call_jax", leaves)
     is_tensor = [type(leaf) in (Tensor, LiveLeaf) for leaf in leaves]
     is_array: list[bool] = []
     others: list[Any] = []
     arrangement: trees.Structure = None
 
-    def flat(arrays: Sequence[Value]) -> list[Value]:
+    def flat(arrays: Sequence[Value]) -> Sequence[Value]:
         nonlocal arrangement
-        args, kwargs = trees.unflatten(structure, _merged(leaves, is_tensor, arrays))
+        args, kwargs = trees.unflatten(structure, merged(leaves, is_tensor, arrays))
         results, arrangement = trees.flatten(fn(*args, **kwargs))
         others[:] = map(_returned, results)
         is_array[:] = [isinstance(result, jax.Array) for result in others]
-        return _chosen(others, is_array)
+        return chosen(others, is_array)
 
-    outputs = _bind(flat, list(map(convert.to_value, _chosen(leaves, is_tensor))))
-    return trees.unflatten(arrangement, _merged(others, is_array, list(map(_as_tensor, outputs))))
+    outputs = _bind(flat, list(map(convert.to_value, chosen(leaves, is_tensor))))
+    return trees.unflatten(arrangement, merged(others, is_array, list(map(_as_tensor, outputs))))

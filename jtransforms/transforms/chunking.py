@@ -11,7 +11,7 @@ from jtransforms.core import access, trees, values, views
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.state import is_tracing
 from jtransforms.core.storage import Storage
-from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.core.tensor import wrap
 from jtransforms.core.types import Value
 from jtransforms.core.view_kernels import Cut
 from jtransforms.core.viewing import view_of
@@ -83,19 +83,10 @@ def in_chunks(
                 if stacked is None
                 else [_merged(stacked[i], dim, last)]
             )
-            outputs[i] = _joined(parts, outputs[i], dim)
+            outputs[i] = wrap(values.concatenate([*parts, access.read(outputs[i])], dim))
     return trees.unflatten(structure, outputs)
 
 
 def _merged(stacked: Value, dim: int, count: int) -> Value:
     shape = stacked.shape[1:]
     return values.reshape(values.movedim(stacked, 0, dim), (*shape[:dim], count, *shape[dim + 1 :]))
-
-
-def _joined(parts: list[Value], last: Tensor, dim: int) -> Tensor:
-    parts = [*parts, access.read(last)]
-    while len(parts) > 1:  # XLA compiles a concatenation of thousands slowly
-        parts = [
-            values.concatenate_p(*parts[at : at + 32], dim=dim) for at in range(0, len(parts), 32)
-        ]
-    return wrap(parts[0])

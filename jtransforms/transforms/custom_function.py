@@ -106,11 +106,7 @@ def _positional(function: type[Function], args: Any, kwargs: Any) -> tuple[Any, 
 
 def _flatten(name: str, entries: tuple[Any, ...]) -> tuple[list[Any], trees.Structure]:
     leaves, structure = flatten_entries(entries)
-    for leaf in leaves:
-        if isinstance(leaf, Tensor) and type(leaf) is not Tensor:
-            raise NotImplementedError(
-                f"{name}: a Function takes and returns dense tensors, not a {type(leaf).__name__}"
-            )
+    trees.check_dense(name, leaves)
     return [convert.to_tensor(leaf) if is_jax_data(leaf) else leaf for leaf in leaves], structure
 
 
@@ -126,16 +122,11 @@ def _side(found: list[Value], structure: trees.Structure, constant: list[bool]) 
     return Side(leaves, structure)
 
 
-def _needs_grad(value: Value) -> bool:
-    test = history.may_be_tracked if state.region is None else history.is_tracked
-    return test(value, history.reverse_levels)
-
-
 def _call(function: type[Function], leaves: list[Any], structure: trees.Structure) -> Any:
     name, given = function.__name__, _values(leaves)
     inputs = _side(given, structure, [False] * len(given))
     varied = list(filter(has_derivative, given))
-    ctx = FunctionCtx(inputs.any_by_entry(list(map(_needs_grad, varied))))
+    ctx = FunctionCtx(inputs.any_by_entry(list(map(access.is_differentiated, varied))))
     # Writes through a detached alias reach the caller's tensor, and leave its history alone.
     aliases = [
         viewing.detached(leaf) if value is not None and history.may_be_tracked(value) else leaf

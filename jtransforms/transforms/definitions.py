@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 import jax
 import numpy as np
 
-from jtransforms.core import access, convert, history, viewing
+from jtransforms.core import access, convert, history, trees, viewing
 from jtransforms.core.apply import evaluate
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.layout import Layout, dense_layout
@@ -44,13 +44,8 @@ def _operands(name: str, given: tuple[Any, ...], static: dict[str, Any]) -> list
                 f"{name}: the keyword argument {keyword!r} is static, so it must be hashable and hold "
                 f"no tensor; got {type(argument).__name__}. Pass data by position."
             ) from None
-    operands = []
-    for operand in given:
-        is_plain = operand is None or isinstance(operand, NUMBER_TYPES)
-        operands.append(operand if is_plain else convert.to_tensor(operand))
-        if not is_plain and type(operands[-1]) is not Tensor:
-            raise NotImplementedError(f"{name} does not support {type(operand).__name__}")
-    return operands
+    trees.check_dense(name, given)
+    return [x if x is None or isinstance(x, NUMBER_TYPES) else convert.to_tensor(x) for x in given]
 
 
 def _refuse_tensor(leaf: Any) -> None:

@@ -12,10 +12,10 @@ import jax
 
 from jtransforms.core import access, convert, history, trees, values
 from jtransforms.core.custom_rule import Values, with_rule
-from jtransforms.core.derivatives import Mask
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import has_derivative
 from jtransforms.core.storage import Storage
+from jtransforms.core.subsets import Mask
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Spec, Value
 

@@ -26,11 +26,7 @@ from jtransforms.transforms.vmap import name_of
 
 
 def _with_tensors(name: str, leaves: Sequence[Any]) -> list[Any]:
-    for leaf in leaves:
-        if isinstance(leaf, Tensor) and type(leaf) is not Tensor:
-            raise NotImplementedError(
-                f"{name}: a graph takes and returns dense tensors, not a {type(leaf).__name__}"
-            )
+    trees.check_dense(name, leaves)
     return [
         convert.to_tensor(leaf) if is_jax_data(leaf) or isinstance(leaf, np.ndarray) else leaf
         for leaf in leaves

@@ -15,7 +15,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from jtransforms.core import access, convert, dtypes
 from jtransforms.core.batching import VmapLevel
 from jtransforms.core.dtypes import DType
-from jtransforms.core.layout import dense_strides, memory_order
 from jtransforms.core.state import EAGER, is_tracing, state
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.transforms.staging import regions
@@ -92,9 +91,7 @@ def _on_host(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
 
 
 def _copy(host: np.ndarray[Any, Any]) -> Tensor:
-    is_permuted = not host.flags.c_contiguous and min(host.strides) > 0
-    strides = dense_strides(host.shape, memory_order(host.strides)) if is_permuted else None
-    return wrap(convert.from_host(host), strides)
+    return wrap(convert.from_host(host), convert.strides_of_host(host))
 
 
 _mirrors: Any = WeakIdKeyDictionary()

@@ -13,6 +13,7 @@ from jtransforms.core import dtypes, shapes, values
 from jtransforms.core.apply import apply, copied
 from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
+from jtransforms.core.tags import VIEW
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops import products
 from jtransforms.ops.labelled import Labels, contract
@@ -80,7 +81,7 @@ _exp.defjvp(lambda primals, tangents: jax.jvp(_bounded_exp, primals, tangents))
 
 @primitive("matrix_exp")
 def matrix_exp_p(a: jax.Array) -> jax.Array:
-    wide = a.astype(dtypes.opmath(dtypes.from_numpy(a.dtype)).dtype)
+    wide = values.widened(a)
     return (_exp(wide) if a.size and a.shape[-1] > 1 else jnp.exp(wide)).astype(a.dtype)
 
 
@@ -127,7 +128,7 @@ def vander(x: Tensor, *, N: int | None = None) -> Tensor:
             f"{x.dtype}"
         )
     if x.dtype.category == dtypes.INTEGRAL:
-        points = apply(values.cast_p, points, dtype=dtypes.index_dtype().dtype)
+        points = points.long()
     return apply(vander_p, points, columns=columns)
 
 
@@ -143,7 +144,7 @@ def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     return products.cross_product("linalg.cross", input, other, dim)
 
 
-@operator(namespace="linalg", tags=("view",))
+@operator(namespace="linalg", tags=VIEW)
 def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """View a diagonal of each matrix."""
     return A.diagonal(offset, dim1, dim2)

@@ -14,16 +14,11 @@ from jtransforms.core.dtypes import DType
 from jtransforms.core.errors import api_boundary, warn
 from jtransforms.core.operator import Factor, in_place_of, operator
 from jtransforms.core.promotion import Promotion
+from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import POINTWISE, Pointwise
-from jtransforms.ops.nn.common import (
-    NAMESPACE,
-    floating,
-    functional,
-    magnitude,
-    real,
-    with_inplace_flag,
-)
+from jtransforms.ops.elementwise import Pointwise
+from jtransforms.ops.nn.common import NAMESPACE, floating, functional, real, with_inplace_flag
+from jtransforms.ops.signs import magnitude
 
 __all__ = [
     "celu", "celu_", "elu", "elu_", "gelu", "glu", "hardshrink", "hardsigmoid", "hardswish",
@@ -36,7 +31,7 @@ SELU_ALPHA = 1.6732632423543772848170429916717
 SELU_SCALE = 1.0507009873554804934193349852946
 
 _pointwise = operator(namespace=NAMESPACE, tags=POINTWISE)
-_writable = with_inplace_flag(*POINTWISE)
+_writable = with_inplace_flag(POINTWISE)
 
 
 def _hardtanh(x: jax.Array, low: Any, high: Any) -> jax.Array:

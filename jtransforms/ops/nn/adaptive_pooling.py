@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from jtransforms.core import shapes
-from jtransforms.core.operator import operator
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Shape
 from jtransforms.ops.nn import pooling_kernels as kernels
 from jtransforms.ops.nn import windows
+from jtransforms.ops.nn.common import functional
 from jtransforms.ops.nn.pooling import maxima
-from jtransforms.ops.nn.windows import FUNCTIONAL, Slide, Window, apply_in_format
+from jtransforms.ops.nn.windows import Slide, Window, apply_in_format
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -66,7 +66,7 @@ def adaptive_average(name: str, rank: int, input: Tensor, output_size: Any) -> T
     return apply_in_format(kernels.adaptive_avg_pool_p, input, size=size)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def adaptive_max_pool1d(
     input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False
 ) -> Any:
@@ -74,7 +74,7 @@ def adaptive_max_pool1d(
     return _adaptive_max_pool(1, input, output_size, return_indices)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def adaptive_max_pool2d(
     input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False
 ) -> Any:
@@ -82,7 +82,7 @@ def adaptive_max_pool2d(
     return _adaptive_max_pool(2, input, output_size, return_indices)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def adaptive_max_pool3d(
     input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False
 ) -> Any:
@@ -90,19 +90,19 @@ def adaptive_max_pool3d(
     return _adaptive_max_pool(3, input, output_size, return_indices)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def adaptive_avg_pool1d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """Bring the last dimension to `output_size` by averaging."""
     return adaptive_average("adaptive_avg_pool1d", 1, input, output_size)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """Bring the last two dimensions to `output_size` by averaging."""
     return adaptive_average("adaptive_avg_pool2d", 2, input, output_size)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def adaptive_avg_pool3d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """Bring the last three dimensions to `output_size` by averaging."""
     return adaptive_average("adaptive_avg_pool3d", 3, input, output_size)

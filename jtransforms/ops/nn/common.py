@@ -12,12 +12,13 @@ import jax.numpy as jnp
 
 from jtransforms.core import dtypes, history
 from jtransforms.core.access import peek
-from jtransforms.core.apply import evaluate, result_type
+from jtransforms.core.apply import apply_strided, result_type
 from jtransforms.core.autodiff import DifferentiatingLevel
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import in_place_of, operator
 from jtransforms.core.primitive import Primitive, register
-from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.core.tags import Tags
+from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Shape
 from jtransforms.core.values import cast_array
 
@@ -43,7 +44,7 @@ class Fused(Primitive):
 
     def __init__(self, name: str, function: Callable[..., Any], indices: int = 0) -> None:
         def kernel(*operands: Any, dtype: Any, **static: Any) -> Any:
-            wide = dtypes.opmath(dtypes.from_numpy(dtype)).dtype
+            wide = dtypes.working_type(dtype)
             promoted = [x if x is None else cast_array(x, wide) for x in operands[indices:]]
             result = function(*operands[:indices], *promoted, **static)
             if isinstance(result, tuple):  # the statistics that follow the result stay wide
@@ -64,8 +65,7 @@ class Fused(Primitive):
     ) -> Tensor:
         """Apply the primitive to tensors, numbers and `None`s. `dtype` overrides the promotion."""
         dtype = dtype or result_type(*operands[self.indices :])
-        result, is_new = evaluate(self, operands, {**static, "dtype": dtype.dtype})
-        return wrap(result, strides, owned=is_new)
+        return apply_strided(self, strides, *operands, dtype=dtype.dtype, **static)
 
 
 def fused(name: str, indices: int = 0) -> Callable[[Callable[..., Any]], Fused]:
@@ -73,7 +73,7 @@ def fused(name: str, indices: int = 0) -> Callable[[Callable[..., Any]], Fused]:
     return lambda function: Fused(name, function, indices)
 
 
-def with_inplace_flag(*tags: str) -> Callable[[F], F]:
+def with_inplace_flag(tags: Tags) -> Callable[[F], F]:
     """Declare a functional operator whose last parameter, `inplace`, selects its `op_` form."""
 
     def declare(function: F) -> F:
@@ -155,11 +155,6 @@ def floored(x: jax.Array, low: Any) -> jax.Array:
     """Inside a kernel, clamp from below, with a slope of 1 everywhere."""
     constant = jax.lax.stop_gradient(x)
     return jnp.where(x < low, low + (x - constant), x)
-
-
-def magnitude(x: jax.Array) -> jax.Array:
-    """Inside a kernel, take the absolute value, with a slope of 0 at 0."""
-    return jnp.where(x == 0, 0, jnp.abs(jnp.where(x == 0, 1, x)))
 
 
 def along(x: jax.Array, dim: int, rank: int) -> jax.Array:

@@ -6,13 +6,12 @@ from typing import Any
 
 from jtransforms.core import dtypes, shapes
 from jtransforms.core.apply import evaluate
-from jtransforms.core.operator import operator
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims
 from jtransforms.ops.nn import windows
+from jtransforms.ops.nn.common import functional
 from jtransforms.ops.nn.convolution_kernels import convolve_p, to_input_p
-from jtransforms.ops.nn.windows import FUNCTIONAL
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
@@ -135,7 +134,7 @@ def _convolve_transposed(
     return _run(to_input_p, input, weight, bias, window=window, groups=groups, size=size)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def conv1d(
     input: Tensor,
     weight: Tensor,
@@ -149,7 +148,7 @@ def conv1d(
     return _convolve(1, input, weight, bias, stride, padding, dilation, groups)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -163,7 +162,7 @@ def conv2d(
     return _convolve(2, input, weight, bias, stride, padding, dilation, groups)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def conv3d(
     input: Tensor,
     weight: Tensor,
@@ -177,7 +176,7 @@ def conv3d(
     return _convolve(3, input, weight, bias, stride, padding, dilation, groups)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
@@ -194,7 +193,7 @@ def conv_transpose1d(
     )
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def conv_transpose2d(
     input: Tensor,
     weight: Tensor,
@@ -211,7 +210,7 @@ def conv_transpose2d(
     )
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def conv_transpose3d(
     input: Tensor,
     weight: Tensor,

@@ -18,9 +18,9 @@ import jax.numpy as jnp
 from jtransforms.core import values
 from jtransforms.core.primitive import primitive
 from jtransforms.core.types import Shape, Value
+from jtransforms.core.values import widened
 from jtransforms.ops.contraction import precision
 from jtransforms.ops.nn import convolution_patches as patches
-from jtransforms.ops.nn.pooling_kernels import widened
 from jtransforms.ops.nn.windows import Slide, Window, output_size
 
 #: With more elements than this, one example's patches are too far from fitting in the cache.

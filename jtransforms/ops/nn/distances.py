@@ -15,6 +15,7 @@ from jtransforms.core.convert import to_tensor
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.nn.common import at_least, floating, floored, functional, fused
 from jtransforms.ops.nn.losses import Loss, reduced, reduction_of
+from jtransforms.ops.reductions import flat_sqrt
 
 __all__ = [
     "cosine_embedding_loss", "cosine_similarity", "hinge_embedding_loss", "margin_ranking_loss",
@@ -25,9 +26,7 @@ __all__ = [
 @fused("cosine_similarity")
 def cosine_similarity_p(x: jax.Array, y: jax.Array, eps: jax.Array, *, dim: int) -> jax.Array:
     def unit(v: jax.Array) -> jax.Array:
-        square = jnp.square(v).sum(dim, keepdims=True)
-        length = jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
-        return v / floored(length, eps)
+        return v / floored(flat_sqrt(jnp.square(v).sum(dim, keepdims=True)), eps)
 
     x, y = jnp.broadcast_arrays(jnp.atleast_1d(x), y)
     return (unit(x) * unit(y)).sum(dim)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jtransforms.core import dtypes, shapes
 from jtransforms.core.errors import warn
 from jtransforms.core.operator import Operand, in_place_of
+from jtransforms.core.tags import POINTWISE, RANDOM
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Shape
 from jtransforms.ops.elementwise import Pointwise
@@ -23,8 +24,8 @@ __all__ = [
     "gumbel_softmax", "rrelu", "rrelu_",
 ]  # fmt: skip
 
-_elementwise = with_inplace_flag("pointwise", "random")
-_channelwise = with_inplace_flag("random")
+_elementwise = with_inplace_flag(POINTWISE + RANDOM)
+_channelwise = with_inplace_flag(RANDOM)
 
 dropout_p = Pointwise("dropout", lambda x, keep, scale: x * (keep * scale))
 alpha_dropout_p = Pointwise(

@@ -13,13 +13,14 @@ import numpy as np
 from jtransforms.core import shapes
 from jtransforms.core.apply import apply
 from jtransforms.core.errors import warn
-from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
+from jtransforms.core.values import widened
 from jtransforms.ops.contraction import precision
 from jtransforms.ops.nn import windows
-from jtransforms.ops.nn.pooling_kernels import flattened, widened
+from jtransforms.ops.nn.common import functional
+from jtransforms.ops.nn.pooling_kernels import flattened
 from jtransforms.ops.nn.resampling import cubic
 
 __all__ = ["affine_grid", "grid_sample"]
@@ -94,7 +95,7 @@ def _alignment(name: str, align_corners: bool | None) -> bool:
     return bool(align_corners)
 
 
-@operator(namespace=windows.FUNCTIONAL)
+@functional
 def grid_sample(
     input: Tensor,
     grid: Tensor,
@@ -131,7 +132,7 @@ def grid_sample(
     return apply(grid_sample_p, input, grid, mode=mode, padding=padding_mode, align_corners=aligned)
 
 
-@operator(namespace=windows.FUNCTIONAL)
+@functional
 def affine_grid(theta: Tensor, size: Dims, align_corners: bool | None = None) -> Tensor:
     """Make the grid with which `grid_sample` applies affine maps and gives a result of `size`."""
     size = shapes.as_ints(size)

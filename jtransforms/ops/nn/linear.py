@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from jtransforms.core.apply import apply
-from jtransforms.core.operator import operator
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.contraction import contract_p
 from jtransforms.ops.labelled import contract
+from jtransforms.ops.nn.common import functional
 from jtransforms.ops.products import add_to_product, check_dtypes
 
 __all__ = ["bilinear", "linear"]
 
 
-@operator(namespace="nn.functional")
+@functional
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `input @ weight.T + bias`."""
     given, wanted = input._layout.shape, weight._layout.shape
@@ -27,7 +27,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else add_to_product("linear", product, bias)
 
 
-@operator(namespace="nn.functional")
+@functional
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `input1 @ weight[k] @ input2 + bias[k]` for each output feature `k`."""
     first, second, wanted = input1._layout.shape, input2._layout.shape, weight._layout.shape

@@ -19,7 +19,8 @@ from jtransforms.core.layout import pointwise_strides
 from jtransforms.core.operator import Operand
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.nn.common import Fused, floating, floored, functional, held_constant, magnitude
+from jtransforms.ops.nn.common import Fused, floating, floored, functional, held_constant
+from jtransforms.ops.signs import magnitude
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "gaussian_nll_loss", "huber_loss",

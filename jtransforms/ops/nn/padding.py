@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jtransforms.core import dtypes, shapes
 from jtransforms.core.apply import apply, copied
 from jtransforms.core.layout import preserved_strides
-from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Number
 from jtransforms.core.values import cast_array, tangent_follows
 from jtransforms.ops.nn import windows
+from jtransforms.ops.nn.common import functional
 
 __all__ = ["pad"]
 
@@ -63,7 +63,7 @@ def _check_source(input: Tensor, widths: Widths, mode: str) -> None:
             )
 
 
-@operator(namespace=windows.FUNCTIONAL)
+@functional
 def pad(input: Tensor, pad: Dims, mode: str = "constant", value: Number | None = None) -> Tensor:
     """Pad by `(before, after)` amounts, from the last dimension back. A negative amount crops.
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jtransforms.core import history, shapes
 from jtransforms.core.access import read
 from jtransforms.core.apply import apply
-from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
 from jtransforms.core.values import tangent_follows
 from jtransforms.ops.nn import windows
-from jtransforms.ops.nn.windows import FUNCTIONAL, Window
+from jtransforms.ops.nn.common import functional
+from jtransforms.ops.nn.windows import Window
 
 __all__ = ["channel_shuffle", "fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
 
@@ -59,7 +59,7 @@ def _check_input(name: str, input: Tensor, rank: int) -> None:
         raise windows.refuse_dtype(name, input)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def unfold(
     input: Tensor, kernel_size: Dims, dilation: Dims = 1, padding: Dims = 0, stride: Dims = 1
 ) -> Tensor:
@@ -72,7 +72,7 @@ def unfold(
     return apply(patches_p, input, window=window)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def fold(
     input: Tensor,
     output_size: Dims,
@@ -122,7 +122,7 @@ def _divided(name: str, input: Tensor, dim: int, parts: int) -> int:
     return input.shape[dim] // parts
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     """Rearrange `(..., C * r * r, H, W)` into `(..., C, H * r, W * r)`."""
     r = _factor("pixel_shuffle", input, "upscale_factor", upscale_factor)
@@ -130,7 +130,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     return _rearranged(input, 3, (c, r, r, h, w), (0, 3, 1, 4, 2), (c, h * r, w * r))
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     """Rearrange `(..., C, H * r, W * r)` into `(..., C * r * r, H, W)`."""
     r = _factor("pixel_unshuffle", input, "downscale_factor", downscale_factor)
@@ -138,7 +138,7 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     return _rearranged(input, 3, (c, h, r, w, r), (0, 2, 4, 1, 3), (c * r * r, h, w))
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     """Divide the channels into groups, and interleave the groups."""
     groups = _factor("channel_shuffle", input, "groups", groups)

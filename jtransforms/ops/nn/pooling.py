@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 from jtransforms.core import dtypes, shapes
-from jtransforms.core.operator import operator
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims
 from jtransforms.ops.nn import pooling_kernels as kernels
 from jtransforms.ops.nn import windows
-from jtransforms.ops.nn.windows import FUNCTIONAL, Slide, Window, apply_in_format
+from jtransforms.ops.nn.common import functional
+from jtransforms.ops.nn.windows import Slide, Window, apply_in_format
 
 __all__ = [
     "avg_pool1d",
@@ -124,7 +124,7 @@ def _lp_pool(
     return total ** (1 / power)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def max_pool1d(
     input: Tensor,
     kernel_size: Dims,
@@ -138,7 +138,7 @@ def max_pool1d(
     return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def max_pool2d(
     input: Tensor,
     kernel_size: Dims,
@@ -152,7 +152,7 @@ def max_pool2d(
     return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def max_pool3d(
     input: Tensor,
     kernel_size: Dims,
@@ -166,7 +166,7 @@ def max_pool3d(
     return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def avg_pool1d(
     input: Tensor,
     kernel_size: Dims,
@@ -179,7 +179,7 @@ def avg_pool1d(
     return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def avg_pool2d(
     input: Tensor,
     kernel_size: Dims,
@@ -195,7 +195,7 @@ def avg_pool2d(
     )
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def avg_pool3d(
     input: Tensor,
     kernel_size: Dims,
@@ -211,7 +211,7 @@ def avg_pool3d(
     )
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def lp_pool1d(
     input: Tensor,
     norm_type: float,
@@ -223,7 +223,7 @@ def lp_pool1d(
     return _lp_pool(1, input, norm_type, kernel_size, stride, ceil_mode)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def lp_pool2d(
     input: Tensor,
     norm_type: float,
@@ -235,7 +235,7 @@ def lp_pool2d(
     return _lp_pool(2, input, norm_type, kernel_size, stride, ceil_mode)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def lp_pool3d(
     input: Tensor,
     norm_type: float,

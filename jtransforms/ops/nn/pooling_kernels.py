@@ -16,18 +16,13 @@ from jax import lax
 from jtransforms.core import dtypes
 from jtransforms.core.primitive import primitive
 from jtransforms.core.types import Shape
-from jtransforms.core.values import tangent_follows
+from jtransforms.core.values import tangent_follows, widened
 from jtransforms.ops.nn.windows import Window
 
 #: The position of padding, which loses every tie.
 _NOWHERE = np.int32(np.iinfo(np.int32).max)
 #: Windows of up to this many elements are worth unrolling.
 FEW_TAPS = 9
-
-
-def widened(x: jax.Array) -> jax.Array:
-    """Convert 16-bit floats to float32, for computing."""
-    return x.astype(dtypes.opmath(dtypes.from_numpy(x.dtype)).dtype)
 
 
 def flattened(x: jax.Array, rank: int) -> jax.Array:

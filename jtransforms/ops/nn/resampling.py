@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtransforms.core import dtypes, shapes
-from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
-from jtransforms.core.values import tangent_follows
+from jtransforms.core.values import tangent_follows, widened
 from jtransforms.ops.nn import windows
 from jtransforms.ops.nn.adaptive_pooling import adaptive_average
-from jtransforms.ops.nn.pooling_kernels import widened
+from jtransforms.ops.nn.common import functional
 
 __all__ = ["interpolate"]
 
@@ -187,7 +186,7 @@ def _check_mode(input: Tensor, mode: str, align_corners: bool | None, antialias:
         raise windows.refuse_dtype(f"interpolate with mode {mode!r}", input)
 
 
-@operator(namespace=windows.FUNCTIONAL)
+@functional
 def interpolate(
     input: Tensor,
     size: Dims | None = None,

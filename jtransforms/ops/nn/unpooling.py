@@ -6,12 +6,12 @@ import math
 
 from jtransforms.core import checks, dtypes, shapes
 from jtransforms.core.access import read
-from jtransforms.core.operator import operator
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims
 from jtransforms.ops.nn import pooling_kernels as kernels
 from jtransforms.ops.nn import windows
-from jtransforms.ops.nn.windows import FUNCTIONAL, apply_in_format
+from jtransforms.ops.nn.common import functional
+from jtransforms.ops.nn.windows import apply_in_format
 
 __all__ = ["max_unpool1d", "max_unpool2d", "max_unpool3d"]
 
@@ -55,7 +55,7 @@ def _max_unpool(
     return apply_in_format(kernels.unpool_p, input, indices, size=size)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def max_unpool1d(
     input: Tensor,
     indices: Tensor,
@@ -68,7 +68,7 @@ def max_unpool1d(
     return _max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def max_unpool2d(
     input: Tensor,
     indices: Tensor,
@@ -81,7 +81,7 @@ def max_unpool2d(
     return _max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
 
 
-@operator(namespace=FUNCTIONAL)
+@functional
 def max_unpool3d(
     input: Tensor,
     indices: Tensor,

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 from jtransforms.core import shapes
 from jtransforms.core.apply import evaluate
+from jtransforms.core.devices import memory_format, suggested_format
 from jtransforms.core.layout import dense_strides
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Shape
-
-FUNCTIONAL = "nn.functional"
 
 
 class Slide(NamedTuple):
@@ -108,17 +107,7 @@ def refuse_dtype(name: str, input: Tensor) -> NotImplementedError:
 
 def is_channels_last(tensor: Tensor) -> bool:
     """Return whether the strides of a batch of images or volumes put the channels innermost."""
-    layout = tensor._layout
-    rank = len(layout.shape)
-    if layout.plain or rank not in (4, 5) or 0 in layout.shape or not layout.strides[1]:
-        return False
-    spanned = 0
-    for dim in (1, *range(rank - 1, 1, -1)):
-        if layout.strides[dim] < spanned:
-            return False
-        spanned = layout.strides[dim] * layout.shape[dim]
-    # With one element an example, the two formats coincide, and the usual one wins.
-    return layout.strides[0] >= spanned != layout.strides[1]
+    return suggested_format(tensor._layout) is not memory_format.contiguous_format
 
 
 def formatted(value: Any, channels_last: bool, owned: bool = False) -> Tensor:

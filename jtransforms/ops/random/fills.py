@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jtransforms.core import shapes
 from jtransforms.core.operator import Operand, operator
+from jtransforms.core.tags import INPLACE, POINTWISE, RANDOM
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.random import samplers
 from jtransforms.ops.random.generator import Generator
@@ -19,7 +20,7 @@ from jtransforms.ops.random.parameters import (
     whole_numbers,
 )
 
-_fill = operator(tags=("pointwise", "inplace", "random"))
+_fill = operator(tags=POINTWISE + INPLACE + RANDOM)
 
 
 def _lower_bound(name: str, positional: Any, named: dict[str, Any]) -> Any:

@@ -79,7 +79,7 @@ def _check_unshared(name: str, target: Tensor, key: Value) -> None:
     levels = [wrapper.level for wrapper in wrappers(key) if isinstance(wrapper, BatchedTensor)]
     mapped = [level for level, _ in target._layout.mapped]
     for level in levels:
-        if level.serial > storage.born and storage not in level.admitted and level not in mapped:
+        if not storage.may_hold(level) and level not in mapped:
             raise RuntimeError(
                 f"{name}: vmap with randomness='different' cannot fill in place an unbatched tensor "
                 f"of shape {target._layout.shape} that all examples share. Create the tensor inside "
@@ -90,7 +90,7 @@ def _check_unshared(name: str, target: Tensor, key: Value) -> None:
 def _wide(dtype: Any) -> Any:
     """Return the type to draw in, for samples of the given type."""
     if dtypes.is_inexact(dtype):
-        return dtypes.opmath(dtypes.from_numpy(dtype)).dtype
+        return dtypes.working_type(dtype)
     return jnp.float32
 
 

@@ -10,6 +10,7 @@ from jtransforms.core.apply import result_type
 from jtransforms.core.devices import FactoryOptions, MemoryFormat, at_home, strides_for
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import Operand, operator
+from jtransforms.core.tags import FACTORY, LIKE, POINTWISE, RANDOM
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims, Shape
 from jtransforms.ops.random import samplers
@@ -28,8 +29,8 @@ __all__ = [
     "randint_like", "randn", "randn_like", "randperm",
 ]  # fmt: skip
 
-_factory = operator(method=False, tags=("factory", "random"))
-_like = operator(method=False, tags=("like", "random"))
+_factory = operator(method=False, tags=FACTORY + RANDOM)
+_like = operator(method=False, tags=LIKE + RANDOM)
 
 
 def _shape(name: str, sizes: tuple[Dims, ...], size: Dims | None) -> Shape:
@@ -168,7 +169,7 @@ def randint_like(
     return _like_input(drawn, input, memory_format, options.get("device"))
 
 
-@operator(tags=("pointwise", "random"))
+@operator(tags=POINTWISE + RANDOM)
 def bernoulli(
     input: Tensor, p: float | None = None, *, generator: Generator | None = None
 ) -> Tensor:
@@ -178,7 +179,7 @@ def bernoulli(
     return samplers.bernoulli.draw("bernoulli", generator, input.shape, input.dtype, chance)
 
 
-@operator(tags=("random",))
+@operator(tags=RANDOM)
 def multinomial(
     input: Tensor,
     num_samples: int,
@@ -202,7 +203,7 @@ def multinomial(
     return sampler.draw(name, generator, shape, dtype, input, replacement=bool(replacement))
 
 
-@operator(method=False, tags=("random",))
+@operator(method=False, tags=RANDOM)
 def normal(
     mean: Operand = 0.0,
     std: Operand = 1.0,
@@ -231,7 +232,7 @@ def normal(
     return samplers.normal.draw("normal", generator, shape, dtype, mean, std, options=options)
 
 
-@operator(method=False, tags=("pointwise", "random"))
+@operator(method=False, tags=POINTWISE + RANDOM)
 def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     """Draw from Poisson distributions with the rates in `input`."""
     dtype = inexact("poisson", input.dtype)
@@ -239,7 +240,7 @@ def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
     return samplers.poisson.draw("poisson", generator, input.shape, dtype, input)
 
 
-@operator(method=False, tags=("pointwise", "random"))
+@operator(method=False, tags=POINTWISE + RANDOM)
 def binomial(count: Tensor, prob: Tensor, generator: Generator | None = None) -> Tensor:
     """Draw the number of successes in `count` trials of probability `prob`."""
     dtype, shape = inexact("binomial", count.dtype), shapes.broadcast(count.shape, prob.shape)

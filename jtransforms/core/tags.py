@@ -1,0 +1,25 @@
+"""The tags that say what kind of operator one is. Add two with `+`.
+
+Subclasses of `Tensor`, graphs and eager shortcuts go by them.
+"""
+
+from typing import TypeAlias
+
+Tags: TypeAlias = tuple[str, ...]
+
+#: Treats each element of its broadcast operands alone.
+POINTWISE: Tags = ("pointwise",)
+#: Combines the elements along `dim`.
+REDUCTION: Tags = ("reduction",)
+#: May return an alias of its input.
+VIEW: Tags = ("view",)
+#: Changes its input's values or, with `VIEW`, its metadata.
+INPLACE: Tags = ("inplace",)
+#: Makes a tensor from sizes or data.
+FACTORY: Tags = ("factory",)
+#: Makes a tensor from the metadata of its input.
+LIKE: Tags = ("like",)
+#: Draws from a generator.
+RANDOM: Tags = ("random",)
+#: Gives something other than a tensor, which depends on the contents.
+HOST: Tags = ("host",)
