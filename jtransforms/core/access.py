@@ -23,7 +23,7 @@ from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.layout import Layout, overlaps_itself
 from jtransforms.core.primitive import Wrapper, innermost, is_concrete, shed, wrappers
 from jtransforms.core.shapes import check_size
-from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.state import is_tracing, state
 from jtransforms.core.storage import Gate, Storage
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import NUMBER_TYPES, Value
@@ -77,7 +77,7 @@ def _through(gate: Gate | None, value: Value) -> Value:
 
 
 def _is_eager(*operands: Value) -> bool:
-    return all(map(is_concrete, operands)) and trace_state() == EAGER
+    return all(map(is_concrete, operands)) and not is_tracing()
 
 
 def peek(tensor: Tensor) -> Value:
@@ -245,7 +245,7 @@ def _updates_in_place(storage: Storage, layout: Layout, chain: Chain, value: Val
     if not donation.is_large(storage.layout.nbytes) or history.is_silenced():
         return False
     first = next((step.view for step in chain if step.view is not views.batch), None)
-    if first is not views.window or state.region is not None or trace_state() != EAGER:
+    if first is not views.window or state.region is not None or is_tracing():
         return False
     mapped = [level for level, _ in layout.mapped]
     levels = [w.level for x in (value, *chains.state_of(chain)) for w in wrappers(x)]

@@ -96,7 +96,8 @@ complex64 = dtype("complex64", COMPLEX)
 complex128 = dtype("complex128", COMPLEX)
 
 _NARROWED = {"int64": int32, "uint64": uint32, "float64": float32, "complex128": complex64}
-_default = float32
+#: What `set_default_dtype` was last given. Unlike `get_default_dtype`, it is never narrowed.
+chosen_default = float32
 _warned = False
 
 
@@ -155,15 +156,15 @@ def index_dtype() -> DType:
 
 def get_default_dtype() -> DType:
     """Return the type that Python floats become."""
-    return _default if _default is float32 else narrowed(_default)
+    return chosen_default if chosen_default is float32 else narrowed(chosen_default)
 
 
 def set_default_dtype(d: DType) -> None:
     """Set the type that Python floats become."""
-    global _default
+    global chosen_default
     if not canonical(d).is_floating_point:
         raise TypeError(f"set_default_dtype: only floating-point types can be the default, got {d}")
-    _default = canonical(d)
+    chosen_default = canonical(d)
 
 
 def default_for(category: int) -> DType:

@@ -18,7 +18,7 @@ from jtransforms.core.methods import Methods
 from jtransforms.core.promotion import can_cast
 from jtransforms.core.shortcuts import Shortcuts
 from jtransforms.core.state import state
-from jtransforms.core.tags import HOST, INPLACE, VIEW, Tags
+from jtransforms.core.tags import HOST, VIEW, Tags
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import NUMBER_TYPES, Number
 
@@ -82,17 +82,19 @@ OPERATORS: dict[str, Operator] = {}
 METHODS: dict[str, Any] = {}
 
 
-_NO_SHORTCUT = (*VIEW, *INPLACE, *HOST, "attribute")
+_NO_SHORTCUT = (*VIEW, *HOST, "attribute")
+_SUBSCRIPTS = ("__getitem__", "__setitem__")
 
 
 def _entry_point(op: Operator) -> Callable[..., Any]:
     function, ready = op.function, op.signature.ready
-    shortcuts = Shortcuts(op.dispatch) if op.tags.isdisjoint(_NO_SHORTCUT) else None
+    has_shortcuts = op.tags.isdisjoint(_NO_SHORTCUT) and op.name not in _SUBSCRIPTS
+    shortcuts = Shortcuts(op.dispatch, "arithmetic" in op.tags) if has_shortcuts else None
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            if shortcuts and not (state.levels or state.recorder) and state.kernel_log is None:
+            if shortcuts and not state.levels and state.kernel_log is None:
                 result = shortcuts.call(args, kwargs)
                 if result is not NotImplemented:
                     return result

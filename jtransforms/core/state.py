@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import jax
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import find_top_trace, get_opaque_trace_state
 
 from jtransforms.core.types import Value
 
@@ -119,6 +119,7 @@ trace_state: Callable[[], Any] = get_opaque_trace_state
 with jax.core.eval_context():
     #: JAX's trace state when nothing is being traced.
     EAGER = trace_state()
+    _EVALUATION = find_top_trace(())
 
 
 def bar_shortcut() -> None:
@@ -129,4 +130,4 @@ def bar_shortcut() -> None:
 
 def is_tracing() -> bool:
     """Return whether a JAX trace, ours or not, is running."""
-    return bool(trace_state() != EAGER)
+    return find_top_trace(()) is not _EVALUATION

@@ -12,7 +12,7 @@ from jtransforms.core.donation import is_large
 from jtransforms.core.guards import known_offset, may_intersect
 from jtransforms.core.layout import Layout
 from jtransforms.core.primitive import wrappers
-from jtransforms.core.state import EAGER, Level, state, trace_state
+from jtransforms.core.state import EAGER, Condition, Level, Region, is_tracing, state, trace_state
 from jtransforms.core.types import Value
 
 #: Makes reading a generator's state and replacing it one step, so that no two threads get one key.
@@ -22,23 +22,24 @@ entropy_lock = threading.RLock()
 class Storage:
     """Holds one immutable value, which a write replaces."""
 
-    __slots__ = (
-        "__weakref__",
-        "born",
-        "condition",
-        "copied_from",
-        "external",
-        "is_entropy",
-        "layout",
-        "layout_version",
-        "moved",
-        "owned",
-        "reads",
-        "region",
-        "trace",
-        "value",
-        "version",
-    )
+    # These defaults are those of a storage made outside all transforms, so that one is quick to make.
+    #: The serial of the highest level that was live when this storage was made.
+    born = 0
+    trace = EAGER
+    region: Region | None = None
+    condition: Condition | None = None
+    #: Whether this is a generator's state, which advances whichever examples draw from it.
+    is_entropy = False
+    #: Whether writes outlive the running region, as for an argument or a captured tensor.
+    external = False
+    #: The larger storage that replaced this one, and the steps from it to this one's value.
+    moved: tuple[Storage, Chain] | None = None
+    #: The part of another storage that this one stands for. Storage offsets count from there.
+    copied_from: tuple[Storage, Layout] | None = None
+    version = 0
+    reads = 0
+    #: Counts the changes to how existing tensors view this storage.
+    layout_version = 0
 
     def __init__(
         self, value: Value, layout: Layout, owned: bool = False, is_eager: bool = False
@@ -49,24 +50,11 @@ class Storage:
         self.layout = layout
         #: Whether nothing else refers to the array, so that a write may donate it.
         self.owned = owned
-        levels = () if is_eager else state.levels
-        #: The serial of the highest level that was live when this storage was made.
-        self.born = levels[-1].serial if levels else 0
-        self.trace = EAGER if is_eager else trace_state()
-        self.region = None if is_eager else state.region
-        self.condition = None if is_eager else state.condition
-        #: Whether this is a generator's state, which advances whichever examples draw from it.
-        self.is_entropy = False
-        #: Whether writes outlive the running region, as for an argument or a captured tensor.
-        self.external = False
-        #: The larger storage that replaced this one, and the steps from it to this one's value.
-        self.moved: tuple[Storage, Chain] | None = None
-        #: The part of another storage that this one stands for. Storage offsets count from there.
-        self.copied_from: tuple[Storage, Layout] | None = None
-        self.version = 0
-        self.reads = 0
-        #: Counts the changes to how existing tensors view this storage.
-        self.layout_version = 0
+        if not is_eager:
+            levels = state.levels
+            self.born = levels[-1].serial if levels else 0
+            self.trace = trace_state() if is_tracing() else EAGER
+            self.region, self.condition = state.region, state.condition
 
     @property
     def can_donate(self) -> bool:
@@ -86,8 +74,7 @@ class Storage:
 
     def check_writable(self, name: str, layout: Layout) -> None:
         """Refuse a write to part of this storage that the running transforms could not honour."""
-        trace = trace_state()
-        if trace != self.trace and trace != EAGER:
+        if is_tracing() and trace_state() != self.trace:
             raise RuntimeError(
                 f"{name}: cannot write to a tensor of shape {layout.shape} that was made outside "
                 "this JAX transform (jax.jit, jax.grad, lax.scan, ...): the write would happen "

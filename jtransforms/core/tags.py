@@ -9,6 +9,8 @@ Tags: TypeAlias = tuple[str, ...]
 
 #: Treats each element of its broadcast operands alone.
 POINTWISE: Tags = ("pointwise",)
+#: A pointwise operator that hands a Python float to its kernel, and never looks at its value.
+ARITHMETIC: Tags = (*POINTWISE, "arithmetic")
 #: Combines the elements along `dim`.
 REDUCTION: Tags = ("reduction",)
 #: May return an alias of its input.

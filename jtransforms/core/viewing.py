@@ -18,7 +18,7 @@ from jtransforms.core.layout import (
     positions,
 )
 from jtransforms.core.shapes import check_size
-from jtransforms.core.state import EAGER, is_tracing, state, trace_state
+from jtransforms.core.state import is_tracing, state, trace_state
 from jtransforms.core.storage import Gate, Storage
 from jtransforms.core.tensor import Tensor, handle
 from jtransforms.core.types import Shape
@@ -121,8 +121,7 @@ def detached(tensor: Tensor) -> Tensor:
 
 def check_rebindable(name: str, tensor: Tensor) -> None:
     """Refuse to change the metadata of a tensor that a trace has merely captured."""
-    trace = trace_state()
-    if trace != tensor._origin and trace != EAGER:
+    if is_tracing() and trace_state() != tensor._origin:
         raise RuntimeError(
             f"{name}: cannot change the shape or strides of a captured tensor of shape "
             f"{tensor._layout.shape} while tracing. Pass it as an argument of jt.jit, or use the "

@@ -13,7 +13,7 @@ from jtransforms.core.derivatives import Pullback, pushforward
 from jtransforms.core.dtypes import BOOLEAN, FLOATING, INTEGRAL, DType
 from jtransforms.core.operator import METHODS, Factor, Operand, alias, attach, operator
 from jtransforms.core.promotion import Promotion
-from jtransforms.core.tags import POINTWISE
+from jtransforms.core.tags import ARITHMETIC, POINTWISE
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Spec
 from jtransforms.ops.elementwise import (
@@ -122,7 +122,7 @@ def _scaled(op: Pointwise, name: str, input: Operand, other: Operand, alpha: Fac
     return op.on(input, other, alpha, dtype=dtype)
 
 
-@operator(inplace=True, dunder="add", tags=POINTWISE)
+@operator(inplace=True, dunder="add", tags=ARITHMETIC)
 def add(input: Operand, other: Operand, *, alpha: Factor = 1) -> Tensor:
     """Return `input + alpha * other`."""
     if type(alpha) is int and alpha == 1:
@@ -136,7 +136,7 @@ def _is_boolean(operand: Any) -> bool:
     return type(operand) is bool
 
 
-@operator(inplace=True, dunder="sub", tags=POINTWISE)
+@operator(inplace=True, dunder="sub", tags=ARITHMETIC)
 def sub(input: Operand, other: Operand, *, alpha: Factor = 1) -> Tensor:
     """Return `input - alpha * other`."""
     if _is_boolean(input) or _is_boolean(other):
@@ -178,7 +178,7 @@ def _divide_exactly(op: Pointwise, input: Operand, other: Operand) -> Tensor:
     return result
 
 
-@operator(inplace=True, dunder="truediv", tags=POINTWISE)
+@operator(inplace=True, dunder="truediv", tags=ARITHMETIC)
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """Return `input / other`, rounded if `rounding_mode` is "trunc" or "floor"."""
     if rounding_mode is None:
@@ -191,7 +191,7 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     return _divide_exactly(op, input, other)
 
 
-@operator(inplace=True, tags=POINTWISE)
+@operator(inplace=True, tags=ARITHMETIC)
 def true_divide(input: Operand, other: Operand) -> Tensor:
     """Return `input / other`."""
     return div_p.on(input, other)
@@ -217,13 +217,13 @@ def fmod(input: Operand, other: Operand) -> Tensor:
     return _divide_exactly(fmod_p, input, other)
 
 
-@operator(inplace=True, tags=POINTWISE)
+@operator(inplace=True, tags=ARITHMETIC)
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Factor = 1) -> Tensor:
     """Return `input + value * tensor1 * tensor2`."""
     return addcmul_p.on(input, tensor1, tensor2, value, dtype=result_type(input, tensor1, tensor2))
 
 
-@operator(inplace=True, tags=POINTWISE)
+@operator(inplace=True, tags=ARITHMETIC)
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Factor = 1) -> Tensor:
     """Return `input + value * tensor1 / tensor2`."""
     if result_type(tensor1, tensor2).category < FLOATING:
@@ -234,7 +234,7 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Factor = 
     return addcdiv_p.on(input, tensor1, tensor2, value, dtype=result_type(input, tensor1, tensor2))
 
 
-@operator(inplace=True, tags=POINTWISE)
+@operator(inplace=True, tags=ARITHMETIC)
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """Return `input + weight * (end - input)`."""
     for name, operand in (("end", end), ("weight", weight)):

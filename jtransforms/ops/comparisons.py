@@ -13,7 +13,7 @@ from jtransforms.core import access, checks, dtypes
 from jtransforms.core.apply import result_type
 from jtransforms.core.operator import Operand, alias, operator
 from jtransforms.core.promotion import Promotion
-from jtransforms.core.tags import POINTWISE
+from jtransforms.core.tags import ARITHMETIC, POINTWISE
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.elementwise import ANY, ORDERED, Binary, Numbers, Pointwise, Unary, unary
 
@@ -42,7 +42,7 @@ def _comparison(name: str, function: Callable[..., Any], symbol: str) -> Binary:
         return op.on(input, other)
 
     compare.__doc__ = f"Return `input {symbol} other`, element by element."
-    declare = operator(name=name, inplace=True, dunder=name, tags=POINTWISE)
+    declare = operator(name=name, inplace=True, dunder=name, tags=ARITHMETIC)
     return declare(compare)  # type: ignore[return-value]
 
 

@@ -18,7 +18,7 @@ from jtransforms.core.layout import pointwise_strides
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.primitive import Primitive, register
 from jtransforms.core.promotion import Promotion
-from jtransforms.core.tags import POINTWISE
+from jtransforms.core.tags import ARITHMETIC
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.values import cast_array
 
@@ -167,7 +167,7 @@ class Binary(Protocol):
 
 def _publish(definition: Callable[..., Tensor], name: str, doc: str, **forms: Any) -> Any:
     definition.__doc__ = doc
-    return operator(name=name, tags=POINTWISE, **forms)(definition)
+    return operator(name=name, tags=ARITHMETIC, **forms)(definition)
 
 
 def unary(

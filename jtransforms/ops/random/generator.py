@@ -22,7 +22,7 @@ from jtransforms.core.batching import VmapLevel, is_batched
 from jtransforms.core.convert import to_tensor
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.primitive import primitive
-from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.state import EAGER, is_tracing, state, trace_state
 from jtransforms.core.storage import entropy_lock
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
@@ -106,7 +106,7 @@ class Generator:
     @api_boundary
     def seed(self) -> int:
         """Restart the stream from a seed that the operating system picks, and return that seed."""
-        if trace_state() != EAGER:
+        if is_tracing():
             raise RuntimeError("seed: a compiled function would reuse one seed. Call it outside.")
         chosen = secrets.randbits(64)
         self.manual_seed(chosen)

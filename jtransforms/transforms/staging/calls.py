@@ -9,7 +9,7 @@ from typing import Any
 
 from jtransforms.core import access, trees, viewing
 from jtransforms.core.layout import Layout, overlaps_itself, preserved_strides
-from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.state import is_tracing, state
 from jtransforms.core.storage import Storage
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
@@ -108,7 +108,7 @@ def call(program: Program, bound: Bound, encoder: Encoder, **options: Any) -> An
     for position, _ in effects.rebound:
         viewing.check_rebindable(program.name, encoder.tensors[position])
     results = program.run(bound, **options)
-    is_eager = not (state.levels or state.region) and trace_state() == EAGER
+    is_eager = not (state.levels or state.region) and not is_tracing()
     exclusive = program.exclusive if is_eager else ()
     made = [
         Storage(value, layout, form in exclusive, is_eager)

@@ -9,9 +9,10 @@ import jax
 from jtransforms.core import checks, dtypes
 from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.shortcuts import describe
-from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.state import is_tracing, state
 from jtransforms.core.storage import Storage
 from jtransforms.core.tensor import Tensor, handle
+from jtransforms.core.types import Value
 from jtransforms.transforms.staging.encoding import Decoder
 from jtransforms.transforms.staging.program import Program
 
@@ -26,17 +27,17 @@ class DirectCalls:
 
     @staticmethod
     def _key(
-        args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
+        args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor], given: list[Value]
     ) -> tuple[Any, ...] | None:
-        if state.levels or state.recorder or trace_state() != EAGER:
+        if state.levels or is_tracing():
             return None
         key = [
             jax.enable_x64.value,
-            dtypes.get_default_dtype().name,
+            dtypes.chosen_default.name,
             jax.default_matmul_precision.value,
             state.grad_enabled,
         ]
-        is_simple = describe((args, kwargs) if kwargs else args, key, tensors)
+        is_simple = describe((args, kwargs) if kwargs else args, key, tensors, given)
         if not is_simple or len({tensor._storage for tensor in tensors}) < len(tensors):
             return None
         return (*key, not kwargs)
@@ -46,17 +47,18 @@ class DirectCalls:
         if program.is_self_contained and program.notes.only_results and not has_many_devices():
             if len(self._programs) >= _MOST_ENTRIES:
                 self._programs.clear()
-            if (key := self._key(args, kwargs, [])) is not None:
+            if (key := self._key(args, kwargs, [], [])) is not None:
                 self._programs[key] = program
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the function's result, or `NotImplemented` to leave the call to the usual path."""
         tensors: list[Tensor] = []
-        key = self._key(args, kwargs, tensors) if self._programs else None
+        given: list[Value] = []
+        key = self._key(args, kwargs, tensors, given) if self._programs else None
         if key is None or (program := self._programs.get(key)) is None or program.escaped:
             return NotImplemented
         storages, effects = [tensor._storage for tensor in tensors], program.notes
-        outputs = program.execute(storages, [storage.value for storage in storages])
+        outputs = program.execute(storages, given)
         for position, output in program.writes.items():
             storages[position].replace(outputs[output], owned=True)
         made = [

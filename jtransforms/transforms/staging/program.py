@@ -23,7 +23,7 @@ from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.donation import is_large
 from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.primitive import is_concrete
-from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.state import EAGER, is_tracing, state
 from jtransforms.core.storage import Storage, entropy_lock
 from jtransforms.core.tape import Backward, Edge, Node
 from jtransforms.core.types import Value
@@ -294,7 +294,7 @@ class Program:
         written = [storages[position] for position in self.writes]
         if written:
             regions.check_writes(self.name, written)
-        is_plain = compile and not state.levels and trace_state() == EAGER
+        is_plain = compile and not state.levels and not is_tracing()
         if is_plain:
             outputs = self.execute(storages, given)
         else:
