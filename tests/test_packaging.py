@@ -1,3 +1,4 @@
+import importlib
 import subprocess
 import sys
 import tomllib
@@ -11,11 +12,12 @@ ROOT = Path(__file__).parent.parent
 def test_the_wheel_lists_every_package_under_one_import_name():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
     found = [
-        ".".join((name, *marker.parent.relative_to(ROOT / folder).parts))
-        for name, folder in settings["package-dir"].items()
-        for marker in (ROOT / folder).rglob("__init__.py")
+        ".".join((name, *marker.parent.relative_to(folder).parts))
+        for name in settings["package-dir"]
+        for folder in [Path(importlib.import_module(name).__file__).parent]
+        for marker in folder.rglob("__init__.py")
     ]
-    assert sorted(found) == sorted(settings["packages"])
+    assert sorted(set(found)) == sorted(settings["packages"])
     assert {name.partition(".")[0] for name in found} == {"jtransforms"}
 
 

@@ -162,11 +162,10 @@ _PARTIAL = (views.window, views.diagonal, views.unfold, views.strided)
 
 def read_in_full(value: Value) -> Value:
     """Keep a traced value from being computed while the buffer that it may come from is written."""
-    if (
-        constants.is_constant(innermost(value))
-        or jax.default_backend() != "cpu"
-        or state.recorder is not None
-    ):
+    array, region = innermost(value), state.region
+    if constants.is_constant(array) or jax.default_backend() != "cpu" or state.recorder is not None:
+        return value
+    if region is not None and not history.is_tracked(value) and region.is_given_in_full(array):
         return value
     return materialize_p(value)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -74,6 +75,8 @@ def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], me
     elif state.recorder is not None and state.recorder.is_current():
         state.recorder.mark_check(array, is_bad, error, message)
     elif array.size and state.region is not None and state.region.checks:
+        if bad is None and state.region.vouches_for(array, is_bad):
+            return
         array = jax.lax.stop_gradient(array)
         bad = is_bad(array) if bad is None else bad
         code = jnp.where(bad.any(), _code(error, message), 0)
@@ -95,18 +98,31 @@ def _first_bad(array: jax.Array, bad: jax.Array) -> jax.Array:
     return jnp.sum(array, where=is_first, dtype=array.dtype)
 
 
+@dataclass(frozen=True, slots=True)
+class Outside:
+    """The test for integers that are not in `range(low, high)`. Equal tests are made once."""
+
+    low: int
+    high: int
+
+    def __call__(self, i: Any) -> Any:
+        i = i.astype("int32") if i.dtype.itemsize < 4 else i
+        return (i < self.low) | (i >= self.high)
+
+
+def passes(host: np.ndarray[Any, Any], is_bad: Callable[[Any], Any]) -> bool:
+    """Return whether `is_bad` holds for no element."""
+    if type(is_bad) is Outside and host.size == 1:  # NumPy takes several times as long
+        return bool(is_bad.low <= host.item() < is_bad.high)
+    return not np.count_nonzero(is_bad(host))
+
+
 def check_index(
     index: Value, size: int, dim: int, name: str = "index", *, negative: bool = True
 ) -> None:
     """Raise `IndexError` unless all of `index` is in range for a dimension of `size`."""
-    low = -size if negative else 0
-
-    def is_bad(i: Any) -> Any:
-        i = i.astype("int32") if i.dtype.itemsize < 4 else i
-        return (i < low) | (i >= size)
-
     message = f"{name}: index {{}} is out of bounds for dimension {dim} with size {size}"
-    check(index, is_bad, IndexError, message)
+    check(index, Outside(-size if negative else 0, size), IndexError, message)
 
 
 def is_known(value: Value) -> bool:

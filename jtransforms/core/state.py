@@ -80,6 +80,12 @@ class Region(Protocol):
     def release(self, storage: Storage) -> None:
         """Take over a storage that was made in this finished region, or raise."""
 
+    def vouches_for(self, array: Value, is_bad: Callable[[Any], Any]) -> bool:
+        """Return whether a check is made before the program starts, which then runs only if it passes."""
+
+    def is_given_in_full(self, array: Value) -> bool:
+        """Return whether an array is an input of the program, which then arrives computed in full."""
+
     def run(self, op: Primitive, kernel: Callable[..., Any], operands: tuple[Value, ...]) -> Any:
         """Run a kernel."""
 

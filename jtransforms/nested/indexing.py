@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 
 from jtransforms.core import access, checks, convert, dtypes, shapes, viewing
-from jtransforms.core.apply import apply
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Value
 from jtransforms.nested import jagged, tables
 from jtransforms.nested.base import Call, handles
 from jtransforms.nested.jagged import JaggedTensor, gathered
-from jtransforms.nested.kernels import put_rows_p
-from jtransforms.nested.rows import NOWHERE, Rows, take_rows
+from jtransforms.nested.rows import NOWHERE, Rows, put_rows, take_rows
 from jtransforms.nested.strided import Geometry, StridedTensor, viewing_all
 from jtransforms.nested.tables import derive
 
@@ -230,7 +228,7 @@ def _setitem(call: Call) -> None:
         view.copy_(value)
         return
     target, places = view._rows_first(), _row_of_each(view, row)
-    target.copy_(apply(put_rows_p, target, take_rows(target, places).copy_(value), places))
+    put_rows(target, take_rows(target, places).copy_(value), places)
 
 
 @handles("select", "narrow", "index_select")

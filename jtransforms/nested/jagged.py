@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jtransforms.core import access, checks, devices, shapes, viewing
-from jtransforms.core.apply import apply
 from jtransforms.core.layout import dense_strides, extent
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import is_tracing, state
@@ -17,8 +16,7 @@ from jtransforms.core.types import Shape, Size, Value
 from jtransforms.nested import tables
 from jtransforms.nested.base import NestedTensor
 from jtransforms.nested.buffers import grow
-from jtransforms.nested.kernels import put_rows_p
-from jtransforms.nested.rows import NOWHERE, Rows, capacity_for, take_rows
+from jtransforms.nested.rows import NOWHERE, Rows, capacity_for, put_rows, take_rows
 from jtransforms.nested.tables import Table, derive
 from jtransforms.ops.masking import choose
 from jtransforms.ops.nn.padding import pad
@@ -198,8 +196,7 @@ class JaggedTensor(NestedTensor):
         return take_rows(self._rows_first(), places).movedim(1, self._dim)
 
     def _put(self, places: Value, stacked: Tensor) -> None:
-        target = self._rows_first()
-        target.copy_(apply(put_rows_p, target, stacked.movedim(self._dim, 1), places))
+        put_rows(self._rows_first(), stacked.movedim(self._dim, 1), places)
 
     def _placed_as(self, name: str, rows: Rows) -> Tensor:
         """Return the buffer with its components, which must have equal lengths, where `rows` says."""

@@ -21,7 +21,7 @@ from jtransforms.core.primitive import is_concrete
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
 from jtransforms.nested import tables
-from jtransforms.nested.kernels import take_rows_p
+from jtransforms.nested.kernels import put_rows_p, take_rows_p
 from jtransforms.nested.tables import Table, derive
 from jtransforms.ops.masking import choose, lined_up
 
@@ -50,6 +50,11 @@ def may_be_tracked(tensor: Tensor | None) -> bool:
 def take_rows(tensor: Tensor, index: Value) -> Tensor:
     """Gather along the first dimension. See `NOWHERE`."""
     return apply(take_rows_p, tensor, index)
+
+
+def put_rows(target: Tensor, rows: Tensor, index: Value) -> None:
+    """Write along the first dimension. See `NOWHERE`."""
+    target.copy_(apply(put_rows_p, target, access.read_in_full(access.read(rows)), index))
 
 
 def running_total(xp: Any, lengths: Any) -> Any:

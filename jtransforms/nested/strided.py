@@ -18,7 +18,7 @@ from jtransforms.core.types import Shape, Value
 from jtransforms.nested import tables
 from jtransforms.nested.base import NestedTensor
 from jtransforms.nested.kernels import put_rows_p
-from jtransforms.nested.rows import NOWHERE, take_rows
+from jtransforms.nested.rows import NOWHERE, put_rows, take_rows
 from jtransforms.nested.tables import Table
 from jtransforms.ops.masking import choose
 
@@ -208,7 +208,7 @@ class StridedTensor(NestedTensor):
                 f"the nested tensor written to, of shape {self._describe()}, overlaps itself: several "
                 "of its elements are one memory location. Call .clone() first."
             )
-        self._buffer.copy_(apply(put_rows_p, self._buffer, stacked, places))
+        put_rows(self._buffer, stacked, places)
 
     def _elements(self) -> Tensor:
         """Return all elements in order, as a vector. It is a view if the tensor is contiguous."""

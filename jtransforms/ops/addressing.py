@@ -12,7 +12,7 @@ from jtransforms.core import access, checks, dtypes, shapes, values, views
 from jtransforms.core.apply import Update, apply_many
 from jtransforms.core.convert import from_host
 from jtransforms.core.layout import overlaps_itself
-from jtransforms.core.state import state
+from jtransforms.core.state import is_tracing, state
 from jtransforms.core.tensor import Tensor, handle, wrap
 from jtransforms.core.types import Number, Shape
 from jtransforms.ops.index_kernels import Address, locate_p, put_p, reduce_p
@@ -96,6 +96,14 @@ class Scatter(Update):
     """An `Update` by `put_p` or `reduce_p`. A small one through a view goes straight to the base."""
 
     __slots__ = ()
+
+    def compute(self) -> Tensor:
+        """Return the changed values as a new tensor."""
+        source, *indices = self.operands
+        if is_tracing() and all(index._layout.numel == 1 for index in indices):
+            # XLA turns this into a slice update, in place if the target is not needed again.
+            source = access.read_in_full(access.value_of(source))
+        return Update(self.op, self.target, (source, *indices), self.static).compute()
 
     def commit(self, name: str) -> None:
         """Change the target itself."""

@@ -29,12 +29,14 @@ class _Recompute:
 
     def __call__(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> Sequence[Value]:
         program, tape = self.program, self.program.tapes[self.depth]
-        packer, count = Packer(), len(program.closed_over)
+        packer, count = Packer(), len(program.executable.closed_over)
         for value in saved[count:]:
             packer.pack(value)
         # Without the barrier, XLA would merge the two runs and keep the values after all.
         given, cotangents = jax.lax.optimization_barrier((packer.leaves, list(cotangents)))
-        leaves = program.leaves_after(given, program.pure(*given, closed_over=saved[:count]))
+        leaves = program.leaves_after(
+            given, program.executable.inline(*given, closed_over=saved[:count])
+        )
         edges = program.record(leaves, packer.edges, below=self.depth)
         return tape.template.pull([unpack(form, leaves, edges) for form in tape.saved], cotangents)
 
@@ -69,6 +71,6 @@ def checkpoint(
 
     def node_for(depth: int) -> tuple[Backward, tuple[Value, ...]]:
         parts = [x for value in entering for x in components(value, depth)]
-        return _Recompute(program, depth), (*program.closed_over, *parts)
+        return _Recompute(program, depth), (*program.executable.closed_over, *parts)
 
     return calls.call(program, bound, encoder, compile=False, node_for=node_for)

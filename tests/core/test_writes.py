@@ -205,3 +205,32 @@ def test_a_refused_write_under_a_level_keeps_a_large_buffer():
         with pytest.raises(RuntimeError, match="cannot write"):
             transform(lambda v: outside[1].copy_(v))(x)
     assert outside.sum().item() == 1
+
+
+@pytest.mark.parametrize("outer", [jt.jit, jax.jit])
+def test_a_compiled_write_of_an_argument_is_safe_inside_another_trace(outer):
+    @jt.jit
+    def put(y, part):
+        y[1:] = part
+
+    def shift(x):
+        y = x.cumsum(0)
+        put(y, y[:-1].clone())
+        return y.reshape(8, 1, 4) * 1
+
+    array = np.arange(32, dtype=np.float32).reshape(8, 4)
+    want = array.cumsum(0)[[0, *range(7)], None]
+    assert_close(shift(jt.tensor(array)), want)
+    assert_close(outer(shift)(jt.tensor(array)), want)
+
+
+@pytest.mark.parametrize("compiler", [jt.jit, jax.jit])
+def test_a_compiled_copy_of_one_entry_reads_before_it_writes(compiler):
+    def mirror(x, index):
+        y = x.cumsum(0)
+        return y.index_copy(0, index, y[1:2].flip(1)).reshape(8, 1, 4) * 1
+
+    array = np.arange(32, dtype=np.float32).reshape(8, 4)
+    want = array.cumsum(0)[:, None]
+    want[1] = want[1, :, ::-1]
+    assert_close(compiler(mirror)(jt.tensor(array), jt.tensor([1])), want)

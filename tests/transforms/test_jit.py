@@ -299,3 +299,60 @@ def test_repeated_calls_write_back_raise_and_spare_shared_buffers():
     with pytest.raises(IndexError, match="index 100 "):
         write(cache, jt.tensor([100]))
     assert (write(cache, jt.tensor([9])).item(), copy.sum().item()) == (400, 300)
+
+
+def test_an_index_argument_is_checked_on_every_call_in_its_place_among_the_writes():
+    @jt.jit
+    def step(cache, before, after, position):
+        before += 1
+        cache.index_fill_(0, position, 5.0)
+        after += 1
+
+    cache, before, after = jt.zeros(3), jt.zeros(()), jt.zeros(())
+    for position in (0, 0, -2):
+        step(cache, before, after, jt.tensor([position]))
+    for position in (3, -4):
+        with pytest.raises(IndexError, match=f"index {position} is out of bounds"):
+            step(cache, before, after, jt.tensor([position]))
+    assert (cache.tolist(), before.item(), after.item()) == ([5, 5, 0], 5, 3)
+    step(cache, before, after, jt.tensor([2]))
+    assert (cache.tolist(), before.item(), after.item()) == ([5, 5, 5], 6, 4)
+
+
+def test_a_bad_index_argument_is_harmless_in_the_branch_that_is_not_taken():
+    read = jt.jit(lambda x, i: jt.cond(i.max() < 3, lambda: x[i], lambda: -x[:2]))
+    x = jt.tensor([1.0, 2.0, 3.0])
+    results = [read(x, jt.tensor(i)).tolist() for i in ([2, 0], [2, 7], [1, 1])]
+    assert results == [[3, 1], [-1, -2], [2, 2]]
+    with pytest.raises(IndexError):
+        read(x, jt.tensor([-4, 0]))
+
+
+def test_a_captured_index_is_checked_afresh():
+    index = jt.tensor([1, 0])
+    read = jt.jit(lambda x: x[index])
+    assert read(jt.arange(2)).tolist() == [1, 0]
+    index[0] = 2
+    with pytest.raises(IndexError):
+        read(jt.arange(2))
+
+
+def test_a_program_with_large_temporaries_runs_alone_and_inside_other_traces():
+    total = jt.jit(lambda x: (x[:, None] + x).sin().sum())
+    array = np.linspace(0, 1, 1024, dtype=np.float32)
+    want = np.sin(array[:, None].astype(float) + array).sum()
+    for run in (total, jax.jit(total), total, lambda x: jt.vmap(total)(x[None])[0]):
+        assert run(jt.tensor(array)).item() == pytest.approx(want, rel=1e-4)
+
+
+def test_one_list_passed_twice_stays_one_list():
+    @jt.jit
+    def push(first, second):
+        first.append(first[0] * 2)
+        return sum(second)
+
+    for _ in range(2):
+        items = [jt.ones(())]
+        assert push(items, items).item() == 3
+        assert [item.item() for item in items] == [1, 2]
+        assert push([jt.ones(())], [jt.ones(())]).item() == 1

@@ -115,17 +115,12 @@ def _each_model(
     return kernel(*operands).reshape(*models, *shape).astype(a.dtype)
 
 
-def _over_models(kernel: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Like `jax.vmap`, but one model gets no reshapes, which would keep transposes from cancelling."""
-    return lambda a, b: kernel(a[0], b[0])[None] if a.shape[0] == 1 else jax.vmap(kernel)(a, b)
-
-
 def _convolve(
     x: jax.Array, w: jax.Array, window: Window, groups: int, spread: Shape | None = None
 ) -> jax.Array:
     if spread is None and prefers_patches(x.shape, window, groups, is_to_weight=False):
         return patches.convolve(x, w, window, groups)
-    together = _over_models(lambda x, w: _by_xla(x, w, window, groups, spread))
+    together = patches.over_models(lambda x, w: _by_xla(x, w, window, groups, spread))
     if not _is_tunable(x.shape):
         return together(x, w)
     # To XLA, the models of one tile are groups, which it is slow at when they are large.
@@ -178,7 +173,7 @@ def to_weight_p(x: jax.Array, y: jax.Array, *, window: Window, groups: int) -> j
     def kernel(x: jax.Array, y: jax.Array) -> Any:
         if prefers_patches(x.shape, window, groups, is_to_weight=True):
             return patches.to_weight(x, y, window, groups)
-        return _over_models(lambda x, y: _to_weight_by_xla(x, y, window, groups))(x, y)
+        return patches.over_models(lambda x, y: _to_weight_by_xla(x, y, window, groups))(x, y)
 
     return _each_model(kernel, x, y, shape)
 

@@ -84,6 +84,11 @@ def map_tiles(function: Callable[..., jax.Array], size: int, *arrays: jax.Array)
     return results.reshape(-1, *results.shape[2:])[:count]
 
 
+def over_models(kernel: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Like `jax.vmap`, but one model gets no dimension of size 1, which costs XLA copies."""
+    return lambda a, b: kernel(a[0], b[0])[None] if a.shape[0] == 1 else jax.vmap(kernel)(a, b)
+
+
 def _plan(x: jax.Array, window: Window, weights: int) -> tuple[int, int]:
     """Return the models and the examples in a tile. A tile must repay a pass over the weights."""
     cost, (models, examples) = patch_elements(x.shape, window), x.shape[:2]
@@ -106,7 +111,7 @@ def convolve(x: jax.Array, w: jax.Array, window: Window, groups: int) -> jax.Arr
 
         return map_tiles(tile, examples, x)
 
-    return map_tiles(jax.vmap(model), models, x, w)
+    return map_tiles(over_models(model), models, x, w)
 
 
 def to_weight(x: jax.Array, y: jax.Array, window: Window, groups: int) -> jax.Array:
@@ -129,4 +134,4 @@ def to_weight(x: jax.Array, y: jax.Array, window: Window, groups: int) -> jax.Ar
         total: jax.Array = _scan_tiles(add, jnp.zeros(shape, x.dtype), examples, x, y)[0]
         return total
 
-    return map_tiles(jax.vmap(model), models, x, y)
+    return map_tiles(over_models(model), models, x, y)

@@ -106,6 +106,18 @@ def _pick(x: jax.Array, positions: jax.Array, rank: int) -> jax.Array:
     return jnp.take_along_axis(*flat, -1, mode="fill", fill_value=0).reshape(positions.shape)
 
 
+def _pick_from_tiles(x: jax.Array, positions: jax.Array, window: Window) -> jax.Array:
+    """Like `_pick`, for windows that lie side by side. Its transpose is a mask, not a scatter."""
+    rank = len(window)
+    lead, counts = x.shape[:-rank], positions.shape[-rank:]
+    covered = tuple(slice(n * s.kernel) for n, s in zip(counts, window, strict=True))
+    split = [size for n, s in zip(counts, window, strict=True) for size in (n, s.kernel)]
+    places = jnp.arange(math.prod(x.shape[-rank:]), dtype=np.int32).reshape(x.shape[-rank:])
+    taps = tuple(range(len(lead) + 1, len(lead) + 2 * rank, 2))
+    is_chosen = places[covered].reshape(split) == jnp.expand_dims(positions, taps)
+    return jnp.where(is_chosen, x[(..., *covered)].reshape(*lead, *split), 0).sum(taps)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _max_windows(x: jax.Array, window: Window) -> jax.Array:
     result: jax.Array = _reduce_windows(x, _lowest(x), lax.max, window, x.ndim)
@@ -116,6 +128,8 @@ def _max_windows(x: jax.Array, window: Window) -> jax.Array:
 def _max_windows_jvp(window: Window, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (x,), (tangent,) = primals, tangents
     positions = _argmax(lax.stop_gradient(x), window, ())
+    if all(slide == (slide.kernel, slide.kernel, 1, 0, 0) for slide in window):
+        return _max_windows(x, window), _pick_from_tiles(tangent, positions, window)
     return _max_windows(x, window), _pick(tangent, positions, len(window))
 
 

@@ -57,6 +57,8 @@ class DirectCalls:
         key = self._key(args, kwargs, tensors, given) if self._programs else None
         if key is None or (program := self._programs.get(key)) is None or program.escaped:
             return NotImplemented
+        if not program.accepts(given):
+            return NotImplemented
         storages, effects = [tensor._storage for tensor in tensors], program.notes
         outputs = program.execute(storages, given)
         for position, output in program.writes.items():

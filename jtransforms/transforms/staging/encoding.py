@@ -92,6 +92,7 @@ class Encoder:
         #: The lists and dicts, which a function may change.
         self.containers: list[Any] = []
         self._seen: dict[int, int] = {}
+        self._containers_seen: dict[int, int] = {}
         self._region = state.region
 
     def know(self, tensors: Sequence[Tensor]) -> None:
@@ -125,6 +126,10 @@ class Encoder:
         if (opened := trees.children_of(node)) is not None:
             if kind is not tuple:
                 if _is_mutable(kind):
+                    count = len(self.containers)
+                    earlier = self._containers_seen.setdefault(id(node), count)
+                    if earlier != count and self.is_input:
+                        return "container", earlier
                     self.containers.append(node)
                 keeps_arrays = keeps_arrays or not (kind is list or kind is dict)
             forms = self._whole_tensors(opened[1]) if self.is_input and len(opened[1]) > 2 else None
@@ -227,6 +232,8 @@ class Decoder:
             return form[1]._from_parts(self.tree(form[3]), form[2])
         if kind == "same":
             return self.tensors[form[1]]
+        if kind == "container":
+            return self.containers[form[1]]
         if kind == "array":
             return self.values[form[1]]
         if kind == "tensor":

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import set_current_trace
 
 from jtransforms.core import access, dtypes
+from jtransforms.core.checks import passes
 from jtransforms.core.guards import Guard
 from jtransforms.core.meshes import explicit_sharding, has_many_devices
+from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import state
 from jtransforms.core.storage import Storage
 from jtransforms.core.tape import Edge, Node
 from jtransforms.core.types import Value
 from jtransforms.transforms.staging.packing import Form, Packer, unpack
 from jtransforms.transforms.staging.regions import Region
+
+#: A larger array is checked faster inside the program.
+_MOST_CHECKED_ON_HOST = 4096
 
 
 class Inputs:
@@ -67,6 +73,21 @@ class Capture:
     position: int | None = None
 
 
+class Precondition(NamedTuple):
+    """A check on one of a program's arrays, which the host makes so that no call waits for a verdict.
+
+    A call that fails it gets another trace, which makes the check in its place among the writes.
+    """
+
+    place: int
+    is_bad: Callable[[Any], Any]
+
+    def holds(self, leaves: Sequence[Value]) -> bool:
+        """Return whether a call's array is known to pass."""
+        array = leaves[self.place]
+        return is_concrete(array) and passes(np.asarray(array), self.is_bad)
+
+
 class Tracing(Region):
     """Gives each captured storage placeholders, which end up among the jaxpr's constants."""
 
@@ -79,6 +100,26 @@ class Tracing(Region):
         self.captures: dict[Storage, Capture] = {}
         self.outer_trace: Any = None
         self.guards: list[Guard] = []
+        self.preconditions: dict[Hashable, Precondition] = {}
+        #: The places of the arrays that are written as they come in.
+        self.given_in_full: set[int] = set()
+
+    def is_given_in_full(self, array: Value) -> bool:
+        (place,), _ = self.trace_back([array])
+        if type(place) is int:
+            self.given_in_full.add(place)
+        return type(place) is int
+
+    def vouches_for(self, array: Value, is_bad: Callable[[Any], Any]) -> bool:
+        (place,), _ = self.trace_back([array])
+        is_small = type(array.size) is int and array.size <= _MOST_CHECKED_ON_HOST
+        if type(place) is not int or not is_small or has_many_devices():
+            return False
+        precondition = Precondition(place, is_bad)
+        if not precondition.holds(self.packer.leaves):
+            return False
+        self.preconditions[place, is_bad] = precondition
+        return True
 
     def trace_back(self, values: Sequence[Value]) -> tuple[Sequence[Any], Sequence[Value]]:
         places = {id(leaf): place for place, leaf in enumerate(self.leaves)}

@@ -8,27 +8,24 @@ one tape node whose backward is a program in turn.
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.core import Tracer
-from jax.extend.core import ClosedJaxpr, take_current_trace
+from jax.extend.core import take_current_trace
 
 from jtransforms.core import access
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.donation import is_large
-from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import EAGER, is_tracing, state
 from jtransforms.core.storage import Storage, entropy_lock
 from jtransforms.core.tape import Backward, Edge, Node
 from jtransforms.core.types import Value
-from jtransforms.transforms.factoring.rewrite import factored
 from jtransforms.transforms.staging import regions
+from jtransforms.transforms.staging.executable import Executable
 from jtransforms.transforms.staging.inputs import Inputs, Tracing
 from jtransforms.transforms.staging.packing import Form, Packer, can_stage, unpack
 from jtransforms.transforms.staging.templates import Template, export
@@ -91,11 +88,12 @@ class Program:
             with take_current_trace() as region.outer_trace:
                 pass
             closed = jax.make_jaxpr(traced)(*inputs.packer.leaves)
-            self._close(closed, region.leaves, len(inputs.packer.leaves))
+            self.executable = Executable(closed, region)
 
         jax.make_jaxpr(enclosing)()
         self.captures = list(region.captures.values())
         self._guards = region.guards
+        self._preconditions = list(region.preconditions.values())
         self._starts = [
             (position, region.starts[inner])
             for position, inner in enumerate(region.stand_ins.values())
@@ -110,7 +108,7 @@ class Program:
         #: False if the program holds something that ends with this call.
         self.is_reusable = not (
             closes_over_edges
-            or self.closed_over
+            or self.executable.closed_over
             or any(capture.storage.trace != EAGER for capture in self.captures)
         )
         forms = [*self.results, *self.writes.values(), *[self.fault] * (self.fault is not None)]
@@ -120,7 +118,6 @@ class Program:
             and not (self.captures or self._guards or self._observed or self.tapes)
             and forms == sorted(self.exclusive)
         )
-        self._compiled: dict[bool, Callable[..., Any]] = {}
 
     def _export(self, region: Tracing, results: Sequence[Value], start: Node) -> list[Value]:
         """Note how to rebuild the results, the writes and the tapes. Return the traced outputs."""
@@ -175,38 +172,9 @@ class Program:
         }
         return outputs
 
-    def _close(self, closed: ClosedJaxpr, leaves: list[Value], explicit: int) -> None:
-        placeholders = {id(leaf): place for place, leaf in enumerate(leaves)}
-        self._jaxpr, self._explicit = closed.jaxpr, explicit
-        self._constants = [
-            (placeholders[id(constant)], None) if id(constant) in placeholders else (None, constant)
-            for constant in closed.consts
-        ]
-        #: The enclosing trace's values among the constants, such as a captured view's offsets.
-        self.closed_over = [x for _, x in self._constants if isinstance(x, Tracer)]
-
-    def pure(self, *leaves: Value, closed_over: Sequence[Value] = ()) -> list[Value]:
-        """Compute the traced outputs from the arrays of all inputs, and any new `closed_over`."""
-        twins = dict(zip(map(id, self.closed_over), closed_over, strict=False))
-        constants = [
-            twins.get(id(constant), constant) if place is None else leaves[place]
-            for place, constant in self._constants
-        ]
-        outputs: list[Value] = factored(ClosedJaxpr(self._jaxpr, constants))(
-            *leaves[: self._explicit]
-        )
-        return outputs
-
-    def compiled(self, donate: bool) -> Callable[..., Any]:
-        """Return `pure`, jitted."""
-        if donate not in self._compiled:
-            pure = functools.partial(Program.pure, self)
-            pure.__name__ = self.name  # type: ignore[attr-defined]
-            donated = tuple(self._donated.values()) if donate else ()
-            self._compiled[donate] = jax.jit(
-                pure, donate_argnums=donated, keep_unused=has_many_devices()
-            )
-        return self._compiled[donate]
+    def accepts(self, leaves: Sequence[Value]) -> bool:
+        """Return whether a call's arrays pass the checks that the program leaves out."""
+        return not self._preconditions or all(each.holds(leaves) for each in self._preconditions)
 
     def bind(self, inputs: Inputs) -> Bound | None:
         """Add the captured storages to a call's inputs, or return `None` if the trace does not fit."""
@@ -215,7 +183,11 @@ class Program:
                 return None
             regions.observe(key, look)
         if not (self.captures or self._guards or self._starts):
-            return Bound(inputs.storages, inputs.packer)
+            return (
+                Bound(inputs.storages, inputs.packer)
+                if self.accepts(inputs.packer.leaves)
+                else None
+            )
         storages, packer, explicit = (
             inputs.storages.copy(),
             inputs.packer.copy(),
@@ -234,7 +206,9 @@ class Program:
             if has_escaped or storage in explicit or packer.pack(value) != capture.form:
                 return None
             storages.append(storage)
-        holds = all(guard.holds(packer.leaves) for guard in self._guards)
+        holds = self.accepts(packer.leaves) and all(
+            guard.holds(packer.leaves) for guard in self._guards
+        )
         holds = holds and all(storages[at].start() == start for at, start in self._starts)
         return Bound(storages, packer) if holds else None
 
@@ -280,8 +254,7 @@ class Program:
         for position, place in self._donated.items():
             if not storages[position].owned:  # one copy now spares compiling a second program
                 given[place] = jnp.copy(given[place])
-        outputs: list[Value] = self.compiled(bool(self._donated))(*given)
-        return outputs
+        return self.executable.compiled(tuple(self._donated.values()))(*given)
 
     def _run(
         self,
@@ -298,7 +271,7 @@ class Program:
         if is_plain:
             outputs = self.execute(storages, given)
         else:
-            outputs = (self.compiled(False) if compile else self.pure)(*given)
+            outputs = (self.executable.compiled() if compile else self.executable.inline)(*given)
         if not is_plain or self._forwards:
             for storage in storages:
                 storage.reads += 1

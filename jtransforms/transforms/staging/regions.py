@@ -73,6 +73,14 @@ class Region:
         """Return the values twice: with this region's inputs as positions, and as seen outside."""
         return values, values
 
+    def vouches_for(self, array: Value, is_bad: Callable[[Any], Any]) -> bool:
+        """Return whether a check is made before the program starts, which then runs only if it passes."""
+        return self.parent is not None and self.parent.vouches_for(array, is_bad)
+
+    def is_given_in_full(self, array: Value) -> bool:
+        """Return whether an array is an input of the program, which then arrives computed in full."""
+        return self.parent is not None and self.parent.is_given_in_full(array)
+
     def written(self) -> list[Storage]:
         """Return the outside storages whose stand-ins were written to."""
         return [outer for outer, inner in self.stand_ins.items() if inner.version]
