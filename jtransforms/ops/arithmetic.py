@@ -16,6 +16,7 @@ from jtransforms.core.promotion import Promotion
 from jtransforms.core.tags import ARITHMETIC, POINTWISE
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Spec
+from jtransforms.ops import affine
 from jtransforms.ops.elementwise import (
     NUMERIC,
     REAL,
@@ -72,6 +73,7 @@ def _lerp(start: jax.Array, end: jax.Array, weight: jax.Array) -> jax.Array:
 
 add_p = Pointwise("add", jnp.add, linear=True)
 sub_p = Pointwise("sub", jnp.subtract, linear=True)
+mul_p = Pointwise("mul", jnp.multiply, multilinear=True)
 add_scaled_p = Pointwise("add_scaled", lambda x, y, alpha: x + alpha * y, linear=True)
 sub_scaled_p = Pointwise("sub_scaled", lambda x, y, alpha: x - alpha * y, linear=True)
 div_p = Pointwise("div", jnp.true_divide, Promotion.INT_TO_FLOAT)
@@ -94,14 +96,6 @@ div_p.jvp = lambda xs, ts, dtype: pushforward(
     sloped_div_p, xs, ts, [Spec((), dtype)], {"dtype": dtype}
 )
 
-mul = binary(
-    "mul",
-    jnp.multiply,
-    "Return `input * other`.",
-    dunder="mul",
-    numbers=Numbers.BOTH,
-    multilinear=True,
-)
 neg = unary(
     "neg", jnp.negative, "Return `-input`.", Promotion.DEFAULT,
     dunder="neg", accepts=NUMERIC, linear=True,
@@ -126,8 +120,16 @@ def _scaled(op: Pointwise, name: str, input: Operand, other: Operand, alpha: Fac
 def add(input: Operand, other: Operand, *, alpha: Factor = 1) -> Tensor:
     """Return `input + alpha * other`."""
     if type(alpha) is int and alpha == 1:
-        return add_p.on(input, other)
+        tensor, number = (other, input) if type(input) is int else (input, other)
+        return affine.noted(add_p.on(input, other), tensor, 1, number)
     return _scaled(add_scaled_p, "add", input, other, alpha)
+
+
+@operator(inplace=True, dunder="mul", tags=ARITHMETIC)
+def mul(input: Operand, other: Operand) -> Tensor:
+    """Return `input * other`."""
+    tensor, number = (other, input) if type(input) is int else (input, other)
+    return affine.noted(mul_p.on(input, other), tensor, number, 0)
 
 
 def _is_boolean(operand: Any) -> bool:
@@ -145,7 +147,10 @@ def sub(input: Operand, other: Operand, *, alpha: Factor = 1) -> Tensor:
             "^ to compare two, or convert it with .to()."
         )
     if type(alpha) is int and alpha == 1:
-        return sub_p.on(input, other)
+        result = sub_p.on(input, other)
+        if type(other) is int:
+            return affine.noted(result, input, 1, -other)
+        return affine.noted(result, other, -1, input)
     return _scaled(sub_scaled_p, "sub", input, other, alpha)
 
 

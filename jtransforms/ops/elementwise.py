@@ -100,16 +100,13 @@ class Numbers(enum.Enum):
     NEITHER = "both operands must be tensors"
     SECOND = "the first operand must be a tensor"
     EITHER = "at least one operand must be a tensor"
-    BOTH = "any operand may be a number"
 
     def check(self, name: str, first: object, second: object) -> None:
         """Refuse operands that break this rule."""
         if isinstance(first, Tensor):
             is_allowed = self is not Numbers.NEITHER or isinstance(second, Tensor)
         else:
-            is_allowed = self is Numbers.BOTH or (
-                self is Numbers.EITHER and isinstance(second, Tensor)
-            )
+            is_allowed = self is Numbers.EITHER and isinstance(second, Tensor)
         if not is_allowed:
             raise TypeError(
                 f"{name}: {self.value}, got {type(first).__name__} and {type(second).__name__}. "

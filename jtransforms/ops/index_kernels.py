@@ -281,11 +281,24 @@ def match_p(source: jax.Array, target: jax.Array) -> jax.Array:
     return places
 
 
+def _clamped(start: Any, stop: Any, size: int) -> list[jax.Array]:
+    """Apply Python's rules to the bounds of a slice."""
+    bounds = (jnp.asarray(bound, int).reshape(()) for bound in (start, stop))
+    return [jnp.clip(jnp.where(at < 0, at + size, at), 0, size) for at in bounds]
+
+
+@primitive("slice_window")
+def slice_window_p(start: Any, stop: Any, *, size: int, length: int) -> tuple[jax.Array, ...]:
+    """Return the start of `length` entries that hold a slice, and the slice's bounds among them."""
+    start, stop = _clamped(start, stop, size)
+    first = jnp.minimum(start, size - length)
+    return first, start - first, jnp.maximum(stop - first, 0)
+
+
 @primitive("slice_mask")
 def slice_mask_p(start: Any, stop: Any, *, size: int, step: int) -> jax.Array:
-    """Mark the entries that a slice takes of a dimension, by Python's rules for its bounds."""
-    bounds = (jnp.asarray(bound, int).reshape(()) for bound in (start, stop))
-    start, stop = (jnp.clip(jnp.where(at < 0, at + size, at), 0, size) for at in bounds)
+    """Mark the entries that a slice takes of a dimension."""
+    start, stop = _clamped(start, stop, size)
     places = jnp.arange(size)
     inside: jax.Array = (places >= start) & (places < stop)
     return inside if step == 1 else inside & ((places - start) % step == 0)

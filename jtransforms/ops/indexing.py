@@ -118,7 +118,7 @@ def getitem(input: Tensor, index: Any) -> Tensor:
     if not subscript.advanced:
         return subscript.view
     if _is_deferred(subscript):
-        return selection.select(subscript.view, *subscript.advanced[0])
+        return selection.select(subscript.view, *subscript.advanced[0], subscript.is_window)
     part = _part("index", subscript)
     strides = _part_strides(subscript.view._layout, part)
     return apply_strided(take_p, strides, subscript.view, *part.indices, at=part.at)
@@ -134,7 +134,7 @@ def _goes_by_where(subscript: Subscript, value: Operand) -> bool:
     """Return whether a write is a pass over the view, with no search for the selected places."""
     if _is_deferred(subscript):
         return True
-    view, ((dim, entry), *others) = subscript
+    view, ((dim, entry), *others), _ = subscript
     if others or not is_mask(entry):
         return False
     if isinstance(value, Selection):

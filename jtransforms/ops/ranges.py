@@ -14,12 +14,13 @@ from jtransforms.core.access import value_of
 from jtransforms.core.apply import result_type
 from jtransforms.core.devices import FactoryOptions, placed
 from jtransforms.core.dtypes import DType
-from jtransforms.core.operator import Operand, operator
+from jtransforms.core.operator import Factor, Operand, operator
 from jtransforms.core.primitive import primitive
 from jtransforms.core.tags import FACTORY
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Shape, Value
 from jtransforms.core.values import cast_array
+from jtransforms.ops import affine
 
 __all__ = ["arange", "eye", "linspace", "logspace", "tril_indices", "triu_indices"]
 
@@ -70,14 +71,35 @@ def _count(start: Any, end: Any, step: Any) -> int:
 
 @operator(method=False, tags=FACTORY)
 def arange(
-    start: float | None = None,
-    end: float | None = None,
+    start: Factor | None = None,
+    end: Factor | None = None,
     step: float = 1,
     *,
     dtype: DType | None = None,
     **options: Unpack[FactoryOptions],
 ) -> Tensor:
-    """Make the numbers from `start` up to `end`, exclusive. `arange(end)` starts at 0."""
+    """Make the numbers from `start` up to `end`, exclusive. `arange(end)` starts at 0.
+
+    Batched or traced bounds must be a known distance apart, as in `arange(i, i + 4)`.
+    """
+    if isinstance(start, Tensor) and (length := affine.distance(start, end)) is not None:
+        return (start + arange(0, length, step, **options)).to(dtype=dtype)
+    return _counted(_bound(start), _bound(end), step, dtype, options)
+
+
+def _bound(bound: Any) -> Any:
+    if not isinstance(bound, Tensor):
+        return bound
+    return checks.to_host(value_of(bound), "The shape of arange", "Pass Python numbers.").item()
+
+
+def _counted(
+    start: float | None,
+    end: float | None,
+    step: float,
+    dtype: DType | None,
+    options: FactoryOptions,
+) -> Tensor:
     if end is None:
         start, end = None, start
     if end is None or any(isinstance(n, (complex, list, tuple, str)) for n in (start, end, step)):

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 
-from jtransforms.core import access, dtypes, history, shapes
+from jtransforms.core import access, dtypes, history, shapes, trees
 from jtransforms.core.apply import apply, copied, result_type
 from jtransforms.core.dtypes import DType
 from jtransforms.core.layout import preserved_strides
 from jtransforms.core.operator import Operand, Operator
+from jtransforms.core.state import state
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Shape, Value
 from jtransforms.core.viewing import view_of
@@ -25,7 +26,7 @@ from jtransforms.ops.choosing import where_p
 from jtransforms.ops.index_kernels import slice_mask_p
 from jtransforms.ops.masking import choose, lined_up, realigned, spread
 from jtransforms.ops.slicing import position_of
-from jtransforms.ops.subscripts import slice_indices
+from jtransforms.ops.subscripts import check_uncut, slice_indices
 from jtransforms.ops.writes import copy_, is_same_view
 
 Handler: TypeAlias = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
@@ -42,6 +43,8 @@ class Mask(NamedTuple):
     #: A view of the user's tensor, and what its storage held.
     source: Tensor
     contents: Value
+    #: Whether it is that of a slice such as `i:i + 4`, and so as a rule selects everything.
+    is_window: bool = False
 
     @classmethod
     def of(cls, mask: Tensor) -> Mask:
@@ -54,23 +57,28 @@ class Mask(NamedTuple):
         return self.contents is other.contents and is_same_view(self.source, other.source)
 
 
+class _Unsized(RuntimeError):
+    """An action needs the number of selected entries."""
+
+
 class Selection(Tensor):
     """The entries of one dimension that a mask selects, whose number is not known."""
 
-    __slots__ = ("_dim", "_full", "_mask")
+    __slots__ = ("_checked_in", "_dim", "_full", "_mask")
 
     def __init__(self, full: Tensor, dim: int, mask: Mask) -> None:
         #: All entries, selected or not. In-place operators write to it.
         self._full = full
         self._dim = dim
         self._mask = mask
+        self._checked_in: Any = None
 
     def _sizes(self) -> str:
         sizes = ["?" if dim == self._dim else str(n) for dim, n in enumerate(self._full.shape)]
         return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
 
     def _refuse(self, action: str) -> NoReturn:
-        raise RuntimeError(
+        raise _Unsized(
             f"{action} is not possible for a selection of shape {self._sizes()}: its size depends "
             "on the data, since the mask or the slice bounds are batched or traced. It supports "
             "operators that treat each entry alone, reductions, and assignment through a mask. "
@@ -78,10 +86,19 @@ class Selection(Tensor):
             "for a slice of fixed length."
         )
 
+    def _dense(self, action: str) -> Tensor:
+        """Return the entries of a window, which must all be selected. Refuse any other selection."""
+        if not self._mask.is_window:
+            self._refuse(action)
+        if self._checked_in != (scope := (state.region, state.condition)):
+            check_uncut(self._mask.flat)
+            self._checked_in = scope
+        return self._full
+
     def __getattr__(self, name: str) -> Any:
         # Whatever needs a shape or a storage ends up here, since those slots stay empty.
         if name in Tensor.__slots__:
-            self._refuse("Using the shape or the storage")
+            return getattr(self._dense("Using the shape or the storage"), name)
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
     def __repr__(self) -> str:
@@ -103,16 +120,28 @@ class Selection(Tensor):
     def size(self, dim: Any = None) -> Any:
         """Return the size of a dimension other than the selected one."""
         if dim is None or shapes.wrap_dim(dim, self.ndim) == self._dim:
-            self._refuse("size()")
+            return self._dense("size()").size(dim)
         return self._full.size(dim)
 
-    def _parts(self) -> NoReturn:
-        self._refuse("Passing into or out of a transform")
+    def _parts(self) -> tuple[Any, None]:
+        return (self._dense("Passing into or out of a transform"),), None
+
+    @classmethod
+    def _from_parts(cls, parts: Any, rest: Any) -> Tensor:
+        dense: Tensor = parts[0]
+        return dense
 
     @classmethod
     def _intercept(cls, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         handler = HANDLERS.get(op.name, pointwise if "pointwise" in op.tags else refuse)
-        return handler(op, args, kwargs)
+        try:
+            return handler(op, args, kwargs)
+        except _Unsized:
+            found = _selections((args, kwargs))
+            if not all(x._mask.is_window for x in found) or op.tags >= {"view", "inplace"}:
+                raise
+        dense = lambda x: x._dense(op.name) if isinstance(x, Selection) else x
+        return op.run(*trees.tree_map(dense, (args, kwargs)))
 
     def _keep(self) -> Tensor:
         return lined_up(self._mask.flat, self._dim, self.ndim)
@@ -130,22 +159,16 @@ class Selection(Tensor):
 
 
 # Registered so that JAX's own transforms explain the refusal too.
-jax.tree_util.register_pytree_node(Selection, Selection._parts, lambda *_: NotImplemented)
+jax.tree_util.register_pytree_node(Selection, Selection._parts, lambda _, parts: next(iter(parts)))
 
 
-def _first_among(arguments: Any) -> Selection | None:
-    for argument in arguments:
-        found = _first_among(argument) if isinstance(argument, (list, tuple)) else argument
-        if isinstance(found, Selection):
-            return found
-    return None
+def _selections(arguments: Any) -> list[Selection]:
+    return [leaf for leaf in trees.flatten(arguments)[0] if isinstance(leaf, Selection)]
 
 
 def refuse(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
     """Raise the error for an operator that needs to know a selection's size."""
-    selection = _first_among((*args, *kwargs.values()))
-    assert selection is not None
-    selection._refuse(op.name)
+    _selections((args, kwargs))[0]._refuse(op.name)
 
 
 def _size_from_end(tensor: Tensor, back: int) -> int:
@@ -155,8 +178,7 @@ def _size_from_end(tensor: Tensor, back: int) -> int:
 def pointwise(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an operator that treats each element alone on all entries."""
     given = [*args, *kwargs.values()]
-    first = _first_among(given)
-    assert first is not None
+    first = _selections(given)[0]
     is_in_place = "inplace" in op.tags
     if is_in_place and (given[0] is not first or "view" in op.tags):
         refuse(op, args, kwargs)
@@ -209,7 +231,7 @@ def _where(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def assign(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a write whose value alone is a selection."""
-    if _first_among(args[:2]) is not None:
+    if _selections(args[:2]):
         refuse(op, args, kwargs)
     return op.function(*args, **kwargs)
 
@@ -244,12 +266,12 @@ def _merged(shape: Shape, dim: int, count: int, size: int | None = None) -> Shap
     return (*shape[:dim], size, *shape[dim + count :])
 
 
-def select(view: Tensor, dim: int, entry: Tensor | slice) -> Selection:
+def select(view: Tensor, dim: int, entry: Tensor | slice, is_window: bool) -> Selection:
     """Defer indexing from `dim` on. As in PyTorch, a mask gives a copy and a slice a view."""
     shape = view._layout.shape
     mask = _mask_of(entry, shape[dim])
     if isinstance(entry, slice):
-        return Selection(view_of(view), dim, Mask.of(mask))
+        return Selection(view_of(view), dim, Mask.of(mask)._replace(is_window=is_window))
     return Selection(reshaped(copied(view), _merged(shape, dim, mask.ndim)), dim, Mask.of(mask))
 
 

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jtransforms.core import access, checks, dtypes, shapes, views
+from jtransforms.core.apply import apply_many
 from jtransforms.core.convert import as_array_like, to_tensor
 from jtransforms.core.errors import warn
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.view_kernels import Cut
 from jtransforms.core.viewing import view_of
+from jtransforms.ops import affine
+from jtransforms.ops.index_kernels import slice_window_p
 from jtransforms.ops.slicing import checked_index
 from jtransforms.ops.views import unsqueeze
 
@@ -28,6 +31,9 @@ class Subscript(NamedTuple):
     #: Integer tensors, masks, and slices with bounds that are not known, each with the first
     #: dimension of the view that it addresses.
     advanced: Sequence[tuple[int, Any]] = ()
+    #: Whether that is one slice of a known length, such as `i:i + 4`, which the view is cut to.
+    #: The slice then takes all of its dimension, unless it reaches past an end of the tensor.
+    is_window: bool = False
 
 
 def is_unknown(entry: Any) -> bool:
@@ -104,7 +110,7 @@ def parse(input: Tensor, index: Any, selects: bool = True) -> Subscript:
         spare -= entry is not None and entry is not ...
     if spare < 0:
         raise IndexError(f"too many indices for a tensor of shape {shape}")
-    cuts, starts, new_dims, dim, rank = [], [], [], 0, 0
+    cuts, starts, new_dims, windows, dim, rank = [], [], [], [], 0, 0
     advanced: list[tuple[int, Any]] = []
     for entry in entries:
         if entry is None:
@@ -116,6 +122,15 @@ def parse(input: Tensor, index: Any, selects: bool = True) -> Subscript:
             if not {type(entry.start), type(entry.stop), type(entry.step)} <= _PLAIN_BOUNDS:
                 entry = slice(_bound(entry.start), _bound(entry.stop), entry.step)
                 if isinstance(entry.start, Tensor) or isinstance(entry.stop, Tensor):
+                    length = affine.distance(entry.start, entry.stop)
+                    if entry.step in (None, 1) and length and 0 < length <= shape[dim]:
+                        first, low, high = apply_many(
+                            slice_window_p, entry.start, entry.stop, size=shape[dim], length=length
+                        )
+                        cuts.append(Cut(dim, length))
+                        starts.append(access.read(first))
+                        windows.append(rank)
+                        entry = slice(low, high)
                     advanced.append((rank, entry))
                     entry = _ALL
             if entry != _ALL:  # which also suits a symbolic size
@@ -145,7 +160,21 @@ def parse(input: Tensor, index: Any, selects: bool = True) -> Subscript:
         view = view_of(input)
     for position in new_dims:
         view = unsqueeze(view, position)
-    return Subscript(view, advanced)
+    if windows and len(advanced) > 1:  # only one dimension can have a length that is not known
+        for place, entry in advanced:
+            if place in windows:
+                check_uncut(entry.stop - entry.start == view.shape[place])
+        return Subscript(view, [pair for pair in advanced if pair[0] not in windows])
+    return Subscript(view, advanced, bool(windows))
+
+
+def check_uncut(is_taken: Tensor) -> None:
+    """Refuse a slice such as `i:i + 4` whose shape is needed, if it is shorter than it looks."""
+    message = (
+        "a slice with batched or traced bounds reaches past an end of its dimension, but this use "
+        "needs its full length. Pad the tensor, or keep the bounds inside it."
+    )
+    checks.check(access.read(is_taken), lambda taken: ~taken, IndexError, message)
 
 
 def slice_indices(entry: slice, size: int) -> tuple[int, int, int]:
