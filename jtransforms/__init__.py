@@ -34,6 +34,7 @@ from jtransforms.ops.extrema import *
 from jtransforms.ops.gamma import *
 from jtransforms.ops.gathering import *
 from jtransforms.ops.gaussian import *
+from jtransforms.ops.incomplete_gamma import *
 from jtransforms.ops.indexing import *
 from jtransforms.ops.joining import *
 from jtransforms.ops.legacy import *

@@ -2,11 +2,11 @@
 
 from jtransforms.ops.bessel import i0, i0e, i1, i1e
 from jtransforms.ops.gamma import digamma, polygamma, zeta
-from jtransforms.ops.gamma import igamma as gammainc
-from jtransforms.ops.gamma import igammac as gammaincc
 from jtransforms.ops.gamma import lgamma as gammaln
 from jtransforms.ops.gamma import mvlgamma as multigammaln
 from jtransforms.ops.gaussian import erf, erfc, erfcx, erfinv, log_ndtr, ndtr, ndtri
+from jtransforms.ops.incomplete_gamma import igamma as gammainc
+from jtransforms.ops.incomplete_gamma import igammac as gammaincc
 from jtransforms.ops.polynomials import (
     chebyshev_polynomial_t,
     chebyshev_polynomial_u,

@@ -97,3 +97,23 @@ def test_polynomials_agree_with_numpy(name, series):
     x, degrees = normal(3), (0, 1, 2, 5)
     got = getattr(jt.special, name)(jt.tensor(x), jt.tensor(degrees).unsqueeze(1))
     assert_close(got, np.stack([series.basis(n)(x) for n in degrees]), 1e-4)
+
+
+@pytest.mark.parametrize("a", [30, 100, 1999, 2000, 1e5])
+def test_incomplete_gamma_is_accurate_in_both_tails(a):
+    """For an integer `a`, the two functions are the tails of a Poisson distribution."""
+    x = np.float32(a + math.sqrt(a) * np.array([-5, -1, 0, 0.01, 2, 7]))
+    counts = np.arange(2 * a + 200)[:, None]
+    masses = np.exp(counts * np.log(np.float64(x)) - x - np.vectorize(math.lgamma)(counts + 1))
+    shape = jt.tensor(float(a))
+    for function, tail in ((jt.igammac, masses[: int(a)]), (jt.igamma, masses[int(a) :])):
+        np.testing.assert_allclose(function(shape, jt.tensor(x)).numpy(), tail.sum(0), rtol=1e-4)
+    slope = jt.grad(lambda x: jt.igamma(shape, x).sum())(jt.tensor(x))
+    np.testing.assert_allclose(slope.numpy(), masses[int(a) - 1], rtol=1e-4)
+
+
+def test_incomplete_gamma_tends_to_the_normal_distribution():
+    a, steps = 2.0**40, np.array([-3, -0.5, 0, 2])
+    x = jt.tensor([*(a + 2**20 * steps), 0, a / 2, a * 100], dtype=jt.float32)
+    expected = [*(math.erfc(-z / math.sqrt(2)) / 2 for z in steps), 0, 0, 1]
+    np.testing.assert_allclose(jt.igamma(jt.tensor(a), x).numpy(), expected, rtol=1e-4)

@@ -137,8 +137,6 @@ DIFFERENCES = {
     "`div`": "XLA divides by one number through its reciprocal, so the last bit can differ.",
     "`clamp`": "Limits beyond the range of an integer type are ignored. PyTorch raises.",
     "`float_power`": "Without JAX's 64-bit mode, the result is float32.",
-    "`igamma`, `igammac`": "Large, nearly equal arguments lose accuracy: in float32, the error is "
-    "about 1% at 1e6, and no digit is right at 1e10.",
     "`embedding_bag`": "Where PyTorch contradicts itself, bags behave as `embedding` and a reduction "
     "do: `scale_grad_by_freq` divides by each row's count, a NaN always wins a maximum, and with "
     "`include_last_offset` the last offset ends the last bag.",

@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from jtransforms.core import dtypes
-from jtransforms.core.dtypes import FLOATING
 from jtransforms.core.operator import Operand, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.shapes import as_size
 from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import ORDERED, Numbers, Pointwise, binary, unary, with_slopes
+from jtransforms.ops.elementwise import ORDERED, Numbers, Pointwise, unary, with_slopes
 
-__all__ = ["digamma", "igamma", "igammac", "lgamma", "mvlgamma", "polygamma"]
+__all__ = ["digamma", "lgamma", "mvlgamma", "polygamma"]
 
 _FLOAT = Promotion.INT_TO_FLOAT
 
@@ -67,34 +66,12 @@ def _mvlgamma(x: jax.Array, *, p: int) -> jax.Array:
     return terms.sum(-1) + p * (p - 1) * math.log(math.pi) / 4
 
 
-def _incomplete(function: Callable[..., jax.Array], *, is_upper: bool) -> Callable[..., jax.Array]:
-    """Give a regularized incomplete gamma function its limits at the edges of the domain."""
-
-    def kernel(a: jax.Array, x: jax.Array) -> jax.Array:
-        a, x = jnp.broadcast_arrays(a, x)
-        is_full, is_empty = (a == 0) | (x == math.inf), (x == 0) | (a == math.inf)
-        is_undefined = ~((a >= 0) & (x >= 0)) | is_full & is_empty
-        inside = function(jnp.where((a == 0) | (a == math.inf), 1, a), x)
-        result = jnp.where(is_full, not is_upper, jnp.where(a == math.inf, is_upper, inside))
-        return jnp.where(is_undefined, math.nan, result)
-
-    return kernel
-
-
 polygamma_p = Pointwise("polygamma", _polygamma, _FLOAT, accepts=ORDERED)
 mvlgamma_p = Pointwise("mvlgamma", _mvlgamma, _FLOAT, accepts=ORDERED)
 zeta_p = Pointwise("zeta", _zeta, _FLOAT, accepts=ORDERED)
 
 lgamma = unary("lgamma", _lgamma, "Return `log(abs(gamma(input)))`.", accepts=ORDERED)
 digamma = unary("digamma", _digamma, "Return the derivative of `lgamma`.", accepts=ORDERED)
-igamma = binary(
-    "igamma", _incomplete(jax.lax.igamma, is_upper=False),
-    "Return the regularized lower incomplete gamma function.", accepts=(FLOATING,),
-)  # fmt: skip
-igammac = binary(
-    "igammac", _incomplete(jax.lax.igammac, is_upper=True),
-    "Return the regularized upper incomplete gamma function.", accepts=(FLOATING,),
-)  # fmt: skip
 
 
 @operator(method=False, tags=POINTWISE)
