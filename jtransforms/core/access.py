@@ -21,13 +21,14 @@ from jtransforms.core.batching import raise_escaped
 from jtransforms.core.chain import Chain
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.layout import Layout, overlaps_itself
+from jtransforms.core.materializing import materialize_p
 from jtransforms.core.primitive import Wrapper, innermost, is_concrete, shed, wrappers
 from jtransforms.core.shapes import check_size
 from jtransforms.core.state import is_tracing, state
 from jtransforms.core.storage import Gate, Storage
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import NUMBER_TYPES, Value
-from jtransforms.core.view_kernels import keep_if_faulted_p, materialize_p
+from jtransforms.core.view_kernels import keep_if_faulted_p
 
 
 def settle(tensor: Tensor) -> None:

@@ -189,30 +189,6 @@ def negate_p(x: jax.Array) -> jax.Array:
     return lax.neg(x)
 
 
-@jax.custom_jvp
-def _materialize(x: jax.Array) -> jax.Array:
-    """Gives `x`, computed in full before anything that uses it.
-
-    XLA's CPU backend fuses the computation of an update into an in-place write, and once a reshape
-    is involved it overlooks that the two share a buffer (openxla/xla#49176). A barrier does not stop
-    that fusion. A loop of no steps does, and copies nothing.
-    """
-    none = lax.optimization_barrier(jnp.array(0))
-    result: jax.Array = lax.fori_loop(0, none, lambda _, y: jnp.zeros_like(y), x)
-    return result
-
-
-@_materialize.defjvp
-def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # JAX cannot transpose that loop, so the tangent passes through a conditional.
-    always = lax.optimization_barrier(jnp.array(True))
-    return _materialize(*primals), lax.cond(always, lambda t: t, jnp.zeros_like, *tangents)
-
-
-materialize_p = tangent_follows(primitive("materialize", linear=True)(_materialize))
-materialize_p.vjp = lambda operands, cotangents, wanted: cotangents
-
-
 @primitive("keep_if_faulted", linear=True)
 def keep_if_faulted_p(fault: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
     return jnp.where(fault[0] != 0, old, new)

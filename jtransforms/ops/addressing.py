@@ -15,7 +15,7 @@ from jtransforms.core.layout import overlaps_itself
 from jtransforms.core.state import is_tracing, state
 from jtransforms.core.tensor import Tensor, handle, wrap
 from jtransforms.core.types import Number, Shape
-from jtransforms.ops.index_kernels import Address, locate_p, put_p, reduce_p
+from jtransforms.ops.index_kernels import Address, locate_p, put_p, reduce_p, source_for
 
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -100,9 +100,8 @@ class Scatter(Update):
     def compute(self) -> Tensor:
         """Return the changed values as a new tensor."""
         source, *indices = self.operands
-        if is_tracing() and all(index._layout.numel == 1 for index in indices):
-            # XLA turns this into a slice update, in place if the target is not needed again.
-            source = access.read_in_full(access.value_of(source))
+        if is_tracing():
+            source = source_for(indices, access.value_of(source))
         return Update(self.op, self.target, (source, *indices), self.static).compute()
 
     def commit(self, name: str) -> None:

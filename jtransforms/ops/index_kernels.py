@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jtransforms.core import values
+from jtransforms.core import access, values
+from jtransforms.core.materializing import gathered
 from jtransforms.core.primitive import primitive
+from jtransforms.core.state import is_tracing
 from jtransforms.core.types import Shape, Value
 
 #: An index that no dimension reaches. A write to it is dropped.
@@ -69,7 +71,8 @@ def take_p(x: jax.Array, *indices: jax.Array, at: Address) -> jax.Array:
     windows = tuple(dim for dim in range(len(part)) if dim not in at.places)
     numbers = lax.GatherDimensionNumbers(windows, tuple(sorted(at.addressed)), at.addressed)
     sizes = [1 if dim in at.addressed else size for dim, size in enumerate(x.shape)]
-    return lax.gather(x, jnp.stack(coordinates, -1), numbers, sizes, mode="clip")
+    taken = lax.gather(x, jnp.stack(coordinates, -1), numbers, sizes, mode="clip")
+    return gathered(taken, coordinates[0].size)
 
 
 class _Scatter:
@@ -185,9 +188,16 @@ def reduce_p(
     return (total // counts if x.dtype.kind in "iu" else total / counts).astype(x.dtype)
 
 
+def source_for(indices: Sequence[Any], source: Value) -> Value:
+    """Prepare a scatter's source. XLA makes a scatter of one row a slice update, perhaps in place."""
+    is_one_row = all(size == 1 for index in indices for size in index.shape)
+    return access.read_in_full(source) if is_one_row and is_tracing() else source
+
+
 def _take_vjp(operands: Any, cotangents: Any, wanted: Any, *, at: Address) -> tuple[Value]:
-    x, *indices = operands
-    return (put_p(values.zeros_like(x), cotangents[0], *indices, at=at, add=True),)
+    (x, *indices), (cotangent,) = operands, cotangents
+    part = source_for(indices, cotangent)
+    return (put_p(values.zeros_like(x), part, *indices, at=at, add=True),)
 
 
 def _put_vjp(operands: Any, cotangents: Any, wanted: Any, *, at: Address, add: bool) -> Any:

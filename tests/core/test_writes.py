@@ -234,3 +234,18 @@ def test_a_compiled_copy_of_one_entry_reads_before_it_writes(compiler):
     want = array.cumsum(0)[:, None]
     want[1] = want[1, :, ::-1]
     assert_close(compiler(mirror)(jt.tensor(array), jt.tensor([1])), want)
+
+
+@pytest.mark.parametrize(("compiler", "grad"), [(jt.jit, jt.grad), (jax.jit, jax.grad)])
+@pytest.mark.parametrize("read", [lambda y, i: y[i], lambda y, i: jt.nn.functional.embedding(i, y)])
+def test_the_compiled_gradient_of_one_row_reads_before_it_writes(compiler, grad, read):
+    def loss(x, weights, index):
+        y = x.reshape(8, 4)
+        return ((y - read(y, index).flip(1)) * weights.cumsum(0)).sum()
+
+    weights = np.arange(32, dtype=np.float32).reshape(8, 4)
+    want = weights.cumsum(0)
+    want[1] -= want.sum(0)[::-1]
+    function = loss if grad is jt.grad else lambda *args: loss(*args).jax()
+    got = compiler(grad(function))(jt.ones(8, 1, 4), jt.tensor(weights), jt.tensor([1]))
+    assert_close(got, want[:, None])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jtransforms.core import checks, dtypes, shapes, values
 from jtransforms.core.access import peek
 from jtransforms.core.apply import apply
+from jtransforms.core.materializing import gathered
 from jtransforms.core.primitive import primitive
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Value
@@ -23,7 +24,7 @@ __all__ = ["embedding", "embedding_bag", "one_hot"]
 def embedding_p(weight: jax.Array, index: jax.Array) -> jax.Array:
     if not weight.size:
         return jnp.zeros((*index.shape, weight.shape[1]), weight.dtype)
-    return jnp.take(weight, index, axis=0, mode="clip")
+    return gathered(jnp.take(weight, index, axis=0, mode="clip"), index.size)
 
 
 @jax.custom_jvp

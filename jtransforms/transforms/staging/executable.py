@@ -10,10 +10,10 @@ import jax
 from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr
 
+from jtransforms.core.materializing import materialize_p
 from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.state import is_tracing
 from jtransforms.core.types import Value
-from jtransforms.core.view_kernels import materialize_p
 from jtransforms.transforms.factoring.rewrite import factored
 from jtransforms.transforms.factoring.rules import MOVES
 from jtransforms.transforms.factoring.steps import size_of
