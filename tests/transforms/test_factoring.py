@@ -81,6 +81,11 @@ def scaled_in_place(g, f):
     return g.sum(0)
 
 
+def with_a_row_of_fives(g):
+    g[0, 1] = 5.0
+    return g
+
+
 def clipped_by_where(g, f):
     norms = per_example(rows(g).norm(dim=1))
     return jt.where(norms > norms.mean(), g / norms, g).sum(0)
@@ -111,6 +116,12 @@ USES = {
     "influence": lambda g, f: rows(g)[:4] @ rows(g)[4:].T,
     "against the mean": lambda g, f: rows(g) @ rows(g).mean(0),
     "against a vector": lambda g, f: rows(g) @ jt.arange(M * N).sin(),
+    "chosen": lambda g, f: g[f.argsort()[:12]].mean(0),
+    "alternate": lambda g, f: rows(g.flip(0)[::2]).norm(dim=1),
+    "written to": lambda g, f: rows(with_a_row_of_fives(g)).norm(dim=1),
+    "against one": lambda g, f: joined(g) @ joined(g)[3].tanh(),
+    "cosine": lambda g, f: F.cosine_similarity(rows(g), rows(g).mean(0, keepdim=True)),
+    "from the mean": lambda g, f: rows(g - g.mean(0)).norm(dim=1),
     "joined kernel": lambda g, f: joined(g) @ joined(g).T,
     "joined against a vector": lambda g, f: joined(g) @ jt.arange(2 * M * N + M).sin(),
     "joined clipping": clipped_as_one_vector,
@@ -126,12 +137,12 @@ def test_a_use_of_outer_products_does_not_build_them(use, length):
     assert_like_eager(function, *arrays)
 
 
-def clip(per_example_gradient, weight, inputs):
+def clip(per_example_gradient, weight, inputs, chunk_size=None):
     def one(x):
         g = per_example_gradient(weight, x)
         return g / g.square().sum().sqrt().clamp(min=1.0)
 
-    return vmap(one)(inputs).sum(0)
+    return vmap(one, chunk_size=chunk_size)(inputs).sum(0)
 
 
 @pytest.mark.parametrize("layer", [F.linear, lambda x, w: x @ w.T], ids=["linear", "matmul"])
@@ -155,6 +166,76 @@ def test_a_weight_that_is_used_many_times_stays_factored():
     step = lambda w, xs: clip(grad(loss), w, xs)
     assert largest(step, *arrays) < FULL / 4
     assert_like_eager(step, *arrays)
+
+
+def test_a_weight_that_a_loop_uses_stays_factored():
+    def loss(w, xs):
+        cell = lambda h, x: (F.linear(h + x, w).tanh(), h.sum())
+        return jt.scan(cell, jt.zeros(M), xs)[0].sum()
+
+    arrays = normal(0, M, M) / 8, normal(1, B, T, M)
+    step = lambda w, xs: clip(grad(loss), w, xs)
+    assert largest(step, *arrays) < FULL / 4
+    assert_like_eager(step, *arrays)
+
+
+def test_a_weight_that_is_used_in_parts_stays_factored():
+    def loss(w, x):
+        query, key, value = (F.linear(x, part) for part in w.chunk(3))
+        return ((query @ key.T).softmax(-1) @ value).sin().sum()
+
+    arrays = normal(0, M, N) / 16, normal(1, B, T, N)
+    step = lambda w, xs: clip(grad(loss), w, xs)
+    assert largest(step, *arrays) < FULL / 4
+    assert_like_eager(step, *arrays)
+
+
+@pytest.mark.parametrize(
+    ("embed", "is_tied", "chunk_size"),
+    [(F.embedding, False, None), (lambda at, w: w[at], False, 10), (F.embedding, True, None)],
+    ids=["embedding", "indexing in chunks", "tied"],
+)
+def test_clipping_an_embedding_matches_a_numpy_loop(embed, is_tied, chunk_size):
+    def loss(w, at):
+        h = embed(at, w)
+        return (h @ w.T if is_tied else h).sin().sum()
+
+    def by_hand(at):
+        h, g = table[at], np.zeros_like(table)
+        slope = np.cos(h @ table.T if is_tied else h)
+        np.add.at(g, at, slope @ table if is_tied else slope)
+        g += slope.T @ h if is_tied else 0
+        return g / max(1, np.linalg.norm(g))
+
+    table, tokens = normal(0, M, N) / 8, np.random.default_rng(1).integers(5, size=(B, T))
+    step = lambda w, tokens: clip(grad(loss), w, tokens, chunk_size)
+    assert largest(step, table, tokens) < FULL / 4
+    assert_close(compiled_on(step, table, tokens), sum(map(by_hand, tokens)))
+
+
+def test_an_infinite_gradient_of_one_token_stays_in_its_row():
+    tokens, slopes = np.arange(B * T).reshape(B, T), normal(0, B, T, N)
+    slopes[0, 1, 2] = np.inf
+    each = vmap(grad(lambda w, at, slope: (F.embedding(at, w) * slope).sum()), (None, 0, 0))
+    total = lambda *xs: each(*xs).sum(0)
+    assert largest(total, normal(1, M, N), tokens, slopes) < FULL / 4
+    got = compiled_on(total, normal(1, M, N), tokens, slopes)
+    np.testing.assert_array_equal(got, np.pad(slopes.reshape(-1, N), [(0, M - B * T), (0, 0)]))
+
+
+@pytest.mark.parametrize("use", ["clipping", "joined kernel"])
+def test_products_leave_a_chunked_map_as_their_factors(use):
+    arrays = normal(0, B, M), normal(1, B, N)
+    function = lambda a, x: USES[use](vmap(jt.outer, chunk_size=9)(a.sin(), x), None)
+    assert largest(function, *arrays) < FULL / 4
+    assert_like_eager(function, *arrays)
+
+
+def test_a_chunked_map_still_builds_in_chunks_what_it_must_build():
+    function = lambda a, x: vmap(jt.outer, chunk_size=8)(a, x).tanh()
+    eqns = equations(traced(function, normal(0, B, M), normal(1, B, N)))
+    products = [e for e in eqns if e.primitive.name in ("dot_general", "mul")]
+    assert max(math.prod(eqn.outvars[0].aval.shape) for eqn in products) == 8 * M * N
 
 
 def test_the_tangent_kernel_does_not_build_the_jacobians():
@@ -183,7 +264,7 @@ def test_derivatives_are_the_eager_ones(use, length):
 
 
 def written_to(g):
-    g[0, 1] = 5.0
+    g[g > 1] = 5.0
     return rows(g).norm(dim=1)
 
 
@@ -228,6 +309,13 @@ def test_sums_that_cancel_keep_their_digits():
     exact = np.einsum("btm,btn->bmn", a.astype(np.float64), x.astype(np.float64))
     norms = compiled_on(lambda a, x: rows(outer(a, x)).norm(dim=1), a, x)
     np.testing.assert_allclose(norms, np.linalg.norm(exact, axis=(1, 2)), rtol=1e-4, atol=1e-4)
+
+
+def test_distances_from_a_mean_that_cancel_keep_their_digits():
+    a, x = np.tile(normal(0, 1, 1, M), (B, 1, 1)), normal(1, N) + normal(2, B, 1, N) / 300
+    exact = np.einsum("btm,btn->bmn", a.astype(np.float64), x.astype(np.float64))
+    got = compiled_on(lambda a, x: USES["from the mean"](outer(a, x), None), a, x)
+    np.testing.assert_allclose(got, np.linalg.norm(exact - exact.mean(0), axis=(1, 2)), rtol=1e-4)
 
 
 def test_the_diagonal_of_a_kernel_is_never_negative():

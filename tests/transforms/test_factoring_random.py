@@ -1,5 +1,6 @@
 """Seeded random programs give the same values and derivatives factored as in NumPy and plain JAX."""
 
+import functools
 import math
 
 import jax
@@ -7,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jtransforms.transforms.factoring import plan, rewrite, rules, steps
+from jtransforms.transforms.factoring import loops, plan, rewrite, rules, running, steps
 
 
 @pytest.fixture(autouse=True)
 def _factor_whatever_can_be(monkeypatch, x64):
     for module in (steps, plan):
         monkeypatch.setattr(module, "SMALLEST", 1)
-    for module in (steps, rules):
+    for module in (steps, rules, loops):
         monkeypatch.setattr(module, "GROWTH", 0)
     monkeypatch.setattr(plan, "_MARGIN", 0)
     monkeypatch.setattr(plan, "_MARGIN_IF_BUILT", 0)
@@ -74,8 +75,54 @@ def random_program(seed):
             along = axis(x)
             return x.sum(along, keepdims=True), y.mean(along, keepdims=True)
 
+        def take(x, y):
+            along = axis(x)
+            positions = rng.integers(x.shape[along], size=rng.integers(1, 5))
+            index = pick([positions, slice(None, None, -1), slice(None, None, 2)])
+            if xp is jnp and index is positions:
+                return [jnp.take(z, positions, along, mode="clip") for z in (x, y)]
+            return [z[(slice(None),) * along + (index,)] for z in (x, y)]
+
+        def pad(x, y):
+            def padded(z):
+                corner = [int(rng.integers(extra + 1)) for extra in extras]
+                if xp is np:
+                    return np.pad(z, [(c, e - c) for c, e in zip(corner, extras, strict=True)])
+                zeros = jnp.zeros(np.add(z.shape, extras))
+                return jax.lax.dynamic_update_slice(zeros, z, list(map(np.int32, corner)))
+
+            extras = [pick([0, 0, 2]) for _ in x.shape]
+            return padded(x), padded(y)
+
+        def embedded():
+            """Add rows of `b` to a table for each example, some of them twice or out of range."""
+            tokens, mode = rng.integers(5, size=b.shape[:2]), pick(["clip", "drop"])
+            is_mapped = pick([True, False])
+            if xp is np:
+                chosen = tokens.clip(max=3) if mode == "clip" else tokens
+                return np.einsum("btm,btn->bmn", np.eye(5)[chosen, :4], b)
+            if is_mapped:
+                add = lambda at, rows: jnp.zeros((4, 6)).at[at].add(rows, mode=mode)
+                return jax.vmap(add)(tokens, b)
+            examples = jax.lax.broadcasted_iota(tokens.dtype, tokens.shape, 0)
+            index = jnp.stack([examples, tokens], -1)
+            dims = jax.lax.ScatterDimensionNumbers((2,), (0, 1), (0, 1))
+            return jax.lax.scatter_add(jnp.zeros((3, 4, 6)), index, b, dims, mode=mode)
+
+        def in_a_loop():
+            if xp is np:
+                return np.einsum("btm,btn,b->bmn", a, b, [0.5, 1.5, 2.5])
+            return jax.lax.scan(lambda s, ab: (s + 1, s * (ab[0].T @ ab[1])), 0.5, (a, b))[1]
+
+        def added_up():
+            if xp is np:
+                return np.einsum("btm,btn->bmn", a, b)
+            add = lambda total, ab: (total + ab[0][:, :, None] * ab[1][:, None], None)
+            walked = a.swapaxes(0, 1), b.swapaxes(0, 1)
+            return jax.lax.scan(add, jnp.zeros((3, 4, 6)), walked, reverse=True)[0]
+
         moves = [
-            *(reshape, transpose, narrow, join, expand, reduce),
+            *(reshape, transpose, narrow, join, expand, reduce, take, pad),
             lambda x, y: (y, x),
             lambda x, y: (x * dense(x), -y),
             lambda x, y: (x / dense(x), 3 * y),
@@ -103,8 +150,10 @@ def random_program(seed):
             contract,
             lambda x, y: contract(xp.asarray(rng.normal(size=x.shape)), x),
         ]
-        x = xp.einsum("btm,btn->bmn", a, b)
-        y = pick([lambda: xp.einsum("bm,bn->bmn", c, d), lambda: c[:, :, None] * d[:, None]])()
+        x = pick([lambda: xp.einsum("btm,btn->bmn", a, b), embedded, in_a_loop, added_up])()
+        y = pick(
+            [lambda: xp.einsum("bm,bn->bmn", c, d), lambda: c[:, :, None] * d[:, None], embedded]
+        )()
         for _ in range(rng.integers(1, 6)):
             x, y = pick(moves)(x, y)
         return [pick(ends)(x, y), pick(ends)(y, x)]
@@ -128,7 +177,7 @@ def check(seed, derivatives):
     for got, want in pairs:
         assert got.shape == want.shape
         np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-10 * (1 + np.abs(want).max()))
-    return bool(plan.choose(*steps.flatten(closed)[1:])[1])
+    return isinstance(factored, functools.partial) and factored.func is running.run
 
 
 @pytest.mark.parametrize("first", range(0, 36, 12))

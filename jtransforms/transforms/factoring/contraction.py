@@ -6,6 +6,7 @@ Prices count the multiply-adds of a matrix product.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ import jax
 from jax import lax
 
 from jtransforms.ops.contraction import precision
-from jtransforms.transforms.factoring.factors import Labels, Reader, spread
+from jtransforms.transforms.factoring import terms
+from jtransforms.transforms.factoring.factors import Factor, Labels, Reader, rows_of, spread
 from jtransforms.transforms.factoring.terms import Term
 
 #: The price of reading or writing one element.
@@ -77,13 +79,42 @@ def _products(term: Term) -> Iterator[_Product]:
         yield best
 
 
+def _rows(term: Term) -> tuple[Term, Factor, Labels] | None:
+    """Describe a term with a one-hot factor as rows, their indices, and the labels of their table."""
+    *others, last = term.factors
+    if not (indices := last.indices(term.sizes)):
+        return None
+    outer = sum(term.axes, ())
+    own = tuple(label for label in outer if label not in last.labels)
+    rows = terms.make(others, [(label,) for label in (*indices.labels, *own)], term.sizes)
+    return rows, indices, (*(label for label in last.labels if label in outer), *own)
+
+
 def price(term: Term) -> int:
     """Return the price of computing a term."""
+    term = terms.look_up(term)
+    if found := _rows(term):
+        return price(found[0]) + _KERNEL + 2 * traffic(math.prod(found[0].shape))
     return _KERNEL + traffic(term.stored) + sum(product.price for product in _products(term))
 
 
 def compute(term: Term, read: Reader) -> jax.Array:
     """Compute a term."""
+    term = terms.look_up(term)
+    if found := _rows(term):
+        rows, indices, labels = found
+        shared = tuple(place for place, label in enumerate(indices.labels) if label in labels)
+        table = lax.full([term.sizes[label] for label in labels], 0, read.dtype)
+        at = rows_of(table, read(indices.source), indices.shape(term.sizes), shared)
+        result = at.add(compute(rows, read), wrap_negative_indices=False)
+    else:
+        result, labels = _multiply(term, read)
+    outer = sum(term.axes, ())
+    result = spread(result, labels, outer, tuple(term.sizes[label] for label in outer))
+    return lax.reshape(result, term.shape)
+
+
+def _multiply(term: Term, read: Reader) -> tuple[jax.Array, Labels]:
     operands = []
     for factor, labels in zip(term.factors, _needed(term), strict=True):
         x = lax.reshape(read(factor.source), factor.shape(term.sizes))
@@ -94,6 +125,4 @@ def compute(term: Term, read: Reader) -> jax.Array:
         dims = [([*map(in_x.index, group)], [*map(in_y.index, group)]) for group in (summed, batch)]
         operands = [pair for i, pair in enumerate(operands) if i not in (left, right)]
         operands.append((lax.dot_general(x, y, (dims[0], dims[1]), precision()), labels))
-    outer = sum(term.axes, ())
-    result = spread(*operands[0], outer, tuple(term.sizes[label] for label in outer))
-    return lax.reshape(result, term.shape)
+    return operands[0]

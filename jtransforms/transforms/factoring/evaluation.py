@@ -97,5 +97,14 @@ def _slice_by_slice(form: SumOfSquares, read: Reader) -> jax.Array:
         x = functools.reduce(lax.add, (contraction.compute(term, inner) for term in one))
         return jnp.sum(lax.square(x), form.axes, keepdims=True).squeeze(axis)
 
-    slices = lax.map(jax.checkpoint(squares), lax.iota(jnp.int32, root.shape[axis]))
-    return jnp.sum(jnp.moveaxis(slices, 0, axis), form.axes)
+    def from_each(positions: jax.Array) -> jax.Array:
+        slices = lax.map(jax.checkpoint(squares), positions)
+        return jnp.sum(jnp.moveaxis(slices, 0, axis), form.axes)
+
+    count = root.shape[axis]
+    positions = lax.iota(jnp.int32, count)
+    if axis not in form.axes or count * math.prod(form.shape) <= root.stored:
+        return from_each(positions)
+    # Summed in two stages, since the slices together could be as large as the root.
+    groups = max(n for n in range(1, math.isqrt(count) + 1) if count % n == 0)
+    return jnp.sum(lax.map(jax.checkpoint(from_each), positions.reshape(groups, -1)), 0)

@@ -75,6 +75,14 @@ class Factor(NamedTuple):
         """Apply an elementwise function."""
         return Factor(Derived(function, (self.source,)), self.labels)
 
+    def indices(self, sizes: Sizes) -> Factor | None:
+        """Return the positions of the ones, if this is one-hot along its last label."""
+        source = self.source
+        if not (isinstance(source, Derived) and source.function is _one_hot):
+            return None
+        is_whole = source.static == (sizes[self.labels[-1]],)
+        return Factor(source.sources[0], self.labels[:-1]) if is_whole else None
+
 
 class Reader:
     """Computes sources, each once, with floating-point numbers widened to one type."""
@@ -128,24 +136,93 @@ def _constant(number: int) -> jax.Array:
     return jnp.asarray(float(number))
 
 
-def sliced(factor: Factor, label: int, start: int, stop: int, sizes: Sizes) -> Factor:
-    """Keep a range of one label."""
+def counting(numbers: range) -> Derived:
+    """Return a range as an array."""
+    return Derived(_counting, (), (numbers,))
+
+
+def _counting(numbers: range) -> jax.Array:
+    return numbers.start + numbers.step * lax.iota(jnp.int32, len(numbers))
+
+
+def one_hot(indices: Factor, label: int, sizes: Sizes) -> Factor:
+    """Return a factor that is 1 where `label` equals an index, which must be in range, and else 0.
+
+    It can be built like any other. While it is unchanged, `contraction` uses the indices instead.
+    """
+    return Factor(Derived(_one_hot, (indices.source,), (sizes[label],)), (*indices.labels, label))
+
+
+def _one_hot(indices: jax.Array, length: int) -> jax.Array:
+    return jax.nn.one_hot(indices, length)
+
+
+def looked_up(factor: Factor, label: int, indices: Factor, sizes: Sizes) -> Factor:
+    """Return the sum over `label` of a factor times the one-hot form of `indices`."""
+    others = factor.indices(sizes)
+    if others and label == factor.labels[-1]:
+        labels = tuple(dict.fromkeys(indices.labels + others.labels))
+        return combine(_matches, [indices, others], labels, sizes)
+    shared = tuple(x for x in factor.labels if x in indices.labels)
+    own = tuple(x for x in factor.labels if x != label and x not in shared)
+    table = combine(jnp.asarray, [factor], (*shared, label, *own), sizes)
+    static = indices.shape(sizes), tuple(map(indices.labels.index, shared))
+    return Factor(Derived(_look_up, (table.source, indices.source), static), indices.labels + own)
+
+
+def _matches(x: jax.Array, y: jax.Array) -> jax.Array:
+    return lax.convert_element_type(lax.eq(x, y), jnp.float32)
+
+
+def rows_of(table: jax.Array, indices: jax.Array, shape: Shape, shared: Shape) -> Any:
+    """Address the rows of a table that starts with the `shared` axes of the indices."""
+    places = [lax.broadcasted_iota(indices.dtype, shape, axis) for axis in shared]
+    return table.at[(*places, indices.reshape(shape))]
+
+
+def _look_up(table: jax.Array, indices: jax.Array, shape: Shape, shared: Shape) -> Any:
+    return rows_of(table, indices, shape, shared).get(wrap_negative_indices=False)
+
+
+def _along(
+    factor: Factor,
+    label: int,
+    sizes: Sizes,
+    function: Callable[..., Any],
+    sources: tuple[Source, ...],
+    *static: Any,
+) -> Factor:
+    """Choose among the positions of one label, by `function(x, *sources, shape, axis, *static)`."""
     if label not in factor.labels:
         return factor
-    static = factor.shape(sizes), factor.labels.index(label), start, stop
-    return Factor(Derived(_slice, (factor.source,), static), factor.labels)
+    if (indices := factor.indices(sizes)) and label in indices.labels:
+        chosen = _along(indices, label, sizes, function, sources, *static)
+        return one_hot(chosen, factor.labels[-1], sizes)
+    static = factor.shape(sizes), factor.labels.index(label), *static
+    return Factor(Derived(function, (factor.source, *sources), static), factor.labels)
+
+
+def sliced(factor: Factor, label: int, start: int, stop: int, sizes: Sizes) -> Factor:
+    """Keep a range of one label."""
+    return _along(factor, label, sizes, _slice, (), start, stop)
 
 
 def _slice(x: jax.Array, shape: Shape, axis: int, start: int, stop: int) -> jax.Array:
     return lax.slice_in_dim(x.reshape(shape), start, stop, axis=axis)
 
 
-def sliced_at(factor: Factor, label: int, start: Node, length: int, sizes: Sizes) -> Factor:
+def taken(factor: Factor, label: int, positions: Source, sizes: Sizes) -> Factor:
+    """Keep some positions of one label. Those out of range are clamped."""
+    return _along(factor, label, sizes, _take, (positions,))
+
+
+def _take(x: jax.Array, positions: jax.Array, shape: Shape, axis: int) -> jax.Array:
+    return jnp.take(x.reshape(shape), positions.reshape(-1), axis, mode="clip")
+
+
+def sliced_at(factor: Factor, label: int, start: Source, length: int, sizes: Sizes) -> Factor:
     """Keep a range of one label, clamping its start as the `dynamic_slice` primitive does."""
-    if label not in factor.labels:
-        return factor
-    static = factor.shape(sizes), factor.labels.index(label), length
-    return Factor(Derived(_slice_at, (factor.source, start), static), factor.labels)
+    return _along(factor, label, sizes, _slice_at, (start,), length)
 
 
 def _slice_at(x: jax.Array, start: jax.Array, shape: Shape, axis: int, length: int) -> jax.Array:
@@ -157,10 +234,8 @@ def picked(factor: Factor, labels: Labels, index: Node, sizes: Sizes) -> Factor:
     """Fix `labels` at a position, counted through all of them, that is known only at run time."""
     stride = 1
     for label in reversed(labels):
-        if label in factor.labels:
-            static = factor.shape(sizes), factor.labels.index(label), stride
-            rest = tuple(other for other in factor.labels if other != label)
-            factor = Factor(Derived(_pick, (factor.source, index), static), rest)
+        source, rest = _along(factor, label, sizes, _pick, (index,), stride)
+        factor = Factor(source, tuple(other for other in rest if other != label))
         stride *= sizes[label]
     return factor
 
@@ -171,6 +246,9 @@ def _pick(x: jax.Array, index: jax.Array, shape: Shape, axis: int, stride: int) 
 
 def stacked(factors: Sequence[Factor], label: int, sizes: Sizes) -> Factor:
     """Join factors that have the same labels along a new one."""
+    indices = [found for factor in factors if (found := factor.indices(sizes))]
+    if len(indices) == len(factors):
+        return one_hot(stacked(indices, label, sizes), factors[0].labels[-1], sizes)
     function = functools.partial(_stack, factors[0].shape(sizes))
     return Factor(Derived(function, tuple(f.source for f in factors)), (label, *factors[0].labels))
 

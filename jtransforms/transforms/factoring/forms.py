@@ -16,7 +16,7 @@ from jax import lax
 
 from jtransforms.core.types import Shape
 from jtransforms.transforms.factoring import terms
-from jtransforms.transforms.factoring.factors import Derived, leaves_of
+from jtransforms.transforms.factoring.factors import Derived, Factor, leaves_of
 from jtransforms.transforms.factoring.steps import Node
 from jtransforms.transforms.factoring.terms import Term, Unfactorable
 
@@ -200,13 +200,24 @@ def narrow(form: Form, axis: int, start: int, stop: int) -> Form:
     return concatenate(parts, axis)
 
 
-def narrow_at(form: Form, axis: int, start: Node, length: int) -> Form:
-    """Keep a range of an axis, from a position that is known only at run time."""
+def choose(form: Form, axis: int, length: int, function: Callable[..., Factor]) -> Form:
+    """Keep `length` positions of an axis, which `function` chooses in each factor."""
     if not isinstance(form, Blocks):
-        return each_term(form, lambda term: terms.narrow_at(term, axis, start, length))
+        return each_term(form, lambda term: terms.choose(term, axis, length, function))
     if form.axis == axis:
         raise Unfactorable
-    return Blocks(form.axis, tuple(narrow_at(part, axis, start, length) for part in form.parts))
+    return Blocks(form.axis, tuple(choose(part, axis, length, function) for part in form.parts))
+
+
+def overwrite(form: Form, part: Form, corner: Sequence[int], axis: int = 0) -> Form:
+    """Replace the box at `corner`."""
+    if form.shape == part.shape:
+        return part
+    start, stop, length = corner[axis], corner[axis] + part.shape[axis], form.shape[axis]
+    middle = overwrite(narrow(form, axis, start, stop), part, corner, axis + 1)
+    before = [narrow(form, axis, 0, start)] if start else []
+    after = [narrow(form, axis, stop, length)] if stop < length else []
+    return concatenate([*before, middle, *after], axis)
 
 
 def blockwise(function: Callable[..., Form], *operands: Form) -> Form:
@@ -224,6 +235,7 @@ def blockwise(function: Callable[..., Form], *operands: Form) -> Form:
 def add(x: Form, y: Form) -> Form:
     """Add two sums."""
     joined = as_sum(x).terms + as_sum(y).terms
+    joined = tuple(term for term in joined if not term.is_zero) or joined[:1]
     if len(joined) > _MOST_TERMS:
         raise Unfactorable
     return Sum(joined)

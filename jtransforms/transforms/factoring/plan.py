@@ -13,7 +13,14 @@ import jax.numpy as jnp
 from jtransforms.transforms.factoring import evaluation, rules
 from jtransforms.transforms.factoring.contraction import traffic
 from jtransforms.transforms.factoring.forms import Form
-from jtransforms.transforms.factoring.steps import SMALLEST, Node, Step, is_large_product, is_real
+from jtransforms.transforms.factoring.steps import (
+    MOVES,
+    SMALLEST,
+    Node,
+    Step,
+    is_large_product,
+    is_real,
+)
 from jtransforms.transforms.factoring.terms import Unfactorable
 
 #: Prices are rough, so the factored way is taken only if it is cheaper by this ratio.
@@ -24,11 +31,13 @@ _MARGIN_IF_BUILT = 8
 _LEAST_SAVING = 0.05
 #: How many operations may replace each step. A recurrence would otherwise grow quadratically.
 _MOST_GROWTH = 12
+#: The primitives that read a part of an array, which can be built without the rest.
+_PARTS = "slice", "dynamic_slice", "gather"
 
 
 @dataclass(eq=False)
 class Shortcut:
-    """A reduction that can be computed from factors."""
+    """A reduction, or a part, that can be computed from factors."""
 
     form: Form
 
@@ -41,10 +50,10 @@ class Shortcut:
         return evaluation.length(self.form)
 
 
-class _Analysis:
+class Analysis:
     """The forms of a program's arrays."""
 
-    def __init__(self, steps: list[Step]) -> None:
+    def __init__(self, steps: list[Step], given: dict[Step, Form]) -> None:
         #: The arrays that later steps see in factored form.
         self.forms: dict[Node, Form] = {}
         self.shortcuts: dict[Step, Shortcut] = {}
@@ -53,7 +62,9 @@ class _Analysis:
         #: The type that each form was first rounded to. A cast to it, or wider, changes nothing much.
         self._types: dict[Node, Any] = {}
         for step in steps:
-            if step.name in rules.RULES:
+            if step in given:
+                self._begin(step, given[step])
+            elif step.name in rules.RULES:
                 try:
                     self._describe(step)
                 except Unfactorable:
@@ -62,14 +73,18 @@ class _Analysis:
     def _start(self, step: Step) -> None:
         """Begin a form at a large product of built operands, which may have been broadcast."""
         result = step.results[0]
-        is_elementwise = step.name in ("mul", "div") and result.size >= SMALLEST
+        is_elementwise = step.name in ("mul", "div", "square") and result.size >= SMALLEST
         if not ((is_elementwise or is_large_product(step.eqn)) and _is_ordinary(step)):
             return
         with contextlib.suppress(Unfactorable):
-            form = rules.RULES[step.name](step, *map(rules.built, step.operands))
+            form = rules.RULES[step.name](step, *map(rules.built, rules.operands_of(step)))
             if rules.is_worth_keeping(form):
-                self.forms[result], self._types[result] = form, result.aval.dtype
-                self.products.add(step)
+                self._begin(step, form)
+
+    def _begin(self, step: Step, form: Form) -> None:
+        result = step.results[0]
+        self.forms[result], self._types[result] = form, result.aval.dtype
+        self.products.add(step)
 
     def _describe(self, step: Step) -> None:
         result, nodes = step.results[0], rules.operands_of(step)
@@ -88,6 +103,8 @@ class _Analysis:
             self.shortcuts[step] = Shortcut(form)
             if not rules.is_worth_keeping(form):
                 return
+        elif step.name in _PARTS:
+            self.shortcuts[step] = Shortcut(form)
         self.forms[result], self._types[result] = form, dtype
 
 
@@ -100,10 +117,10 @@ def _is_ordinary(step: Step) -> bool:
 
 
 def _plain_price(step: Step) -> int:
-    if step.name in rules.MOVES or step.name in ("convert_element_type", "stop_gradient"):
+    if step.name in MOVES or step.name in ("convert_element_type", "stop_gradient"):
         return 0
     sizes = [node.size for node in (*step.operands, *step.results)]
-    if step.name in ("slice", "dynamic_slice"):
+    if step.name in _PARTS:
         return traffic(sizes[-1])
     if step.name != "dot_general":
         return traffic(max(sizes, default=0))
@@ -156,9 +173,14 @@ def _losers(chosen: dict[Step, Shortcut], needed: set[Step], products: set[Step]
     return [step for group in failed for step in group[len(group) * 3 // 4 :]]
 
 
-def choose(steps: list[Step], outputs: list[Node]) -> tuple[list[Step], dict[Step, Form]]:
-    """Return the steps to run, and the form to compute in place of some of them."""
-    analysis = _Analysis(steps)
+def choose(
+    steps: list[Step], outputs: list[Node], given: dict[Step, Form]
+) -> tuple[list[Step], dict[Step, Form]]:
+    """Return the steps to run, and the form to compute in place of some of them.
+
+    The steps in `given` can only be computed as those forms.
+    """
+    analysis = Analysis(steps, given)
     chosen = analysis.shortcuts
     while chosen:
         needed = _needed(steps, outputs, chosen)
@@ -169,7 +191,8 @@ def choose(steps: list[Step], outputs: list[Node]) -> tuple[list[Step], dict[Ste
             after = sum(chosen[s].price if s in chosen else _plain_price(s) for s in kept)
             if before - after < _LEAST_SAVING * before:
                 break
-            return kept, {step: chosen[step].form for step in kept if step in chosen}
+            found = given | {step: shortcut.form for step, shortcut in chosen.items()}
+            return kept, {step: found[step] for step in kept if step in found}
         for step in losers:
             del chosen[step]
-    return steps, {}
+    return steps, given

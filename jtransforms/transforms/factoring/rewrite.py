@@ -7,20 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from jtransforms.transforms.factoring import evaluation, plan
-from jtransforms.transforms.factoring.factors import Reader
-from jtransforms.transforms.factoring.forms import Form
-from jtransforms.transforms.factoring.steps import (
-    BODIES,
-    Node,
-    Step,
-    bodies,
-    flatten,
-    has_large_product,
-)
+from jtransforms.transforms.factoring import loops, plan
+from jtransforms.transforms.factoring.running import run
+from jtransforms.transforms.factoring.steps import BODIES, Step, bodies, flatten, has_large_product
 
 
 def factored(closed: Any) -> Callable[..., list[Any]]:
@@ -33,11 +24,16 @@ def _rewritten(closed: Any) -> Callable[..., list[Any]] | None:
     if not has_large_product(closed.jaxpr):
         return None
     inputs, steps, outputs = flatten(closed)
-    steps, shortcuts = plan.choose(steps, outputs)
-    changed = [_rewrite_bodies(step) for step in steps if step.name in BODIES]
-    if not (shortcuts or any(changed)):
+    steps, stacked = loops.stack_factors(steps)
+    steps, shortcuts = plan.choose(steps, outputs, stacked)
+    is_moved = not stacked.keys() <= shortcuts.keys()
+    if stacked and not is_moved:  # all of them are built, which the loops do in smaller pieces
+        inputs, steps, outputs = flatten(closed)
+        steps, shortcuts = plan.choose(steps, outputs, {})
+    changed = [_rewrite_bodies(s) for s in steps if s.name in BODIES and s not in shortcuts]
+    if not (shortcuts or is_moved or any(changed)):
         return None
-    return functools.partial(_run, inputs, steps, shortcuts, outputs)
+    return functools.partial(run, inputs, steps, shortcuts, outputs)
 
 
 def _rewrite_bodies(step: Step) -> bool:
@@ -55,40 +51,3 @@ def _rewrite_bodies(step: Step) -> bool:
     held = new if isinstance(step.eqn.params[key], tuple) else new[0]
     step.eqn = step.eqn.replace(params={**step.eqn.params, key: held})
     return True
-
-
-def _run(
-    inputs: list[Node],
-    steps: list[Step],
-    shortcuts: dict[Step, Form],
-    outputs: list[Node],
-    *arguments: Any,
-) -> list[Any]:
-    values = dict(zip(inputs, arguments, strict=True))
-
-    def read(node: Node) -> Any:
-        return values[node] if node.known is None else node.known
-
-    with jax.debug_nans(False):  # as in `jaxpr_as_fun`: kernels make NaNs and then discard them
-        for step in steps:
-            if step in shortcuts:
-                results = [_compute(shortcuts[step], read, step.results[0].aval.dtype)]
-            else:
-                results = _bind(step, [*map(read, step.operands)])
-            values.update(zip(step.results, results, strict=True))
-    return [*map(read, outputs)]
-
-
-def _compute(form: Form, read: Callable[[Node], Any], dtype: Any) -> jax.Array:
-    """Compute in single precision at least, so that half precision is rounded once, at the end."""
-    leaves = [node for part in evaluation.sums_in(form) for node in part.leaves]
-    is_double = jnp.float64 in (dtype, *(node.aval.dtype for node in leaves))
-    reader = Reader(read, jnp.float64 if is_double else jnp.float32)
-    return jax.lax.convert_element_type(evaluation.compute(form, reader), dtype)
-
-
-def _bind(step: Step, operands: list[Any]) -> Any:
-    primitive = step.eqn.primitive
-    with step.eqn.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(step.eqn.params))
-    return results if primitive.multiple_results else [results]

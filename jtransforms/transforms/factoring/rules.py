@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.core import Tracer
 
-from jtransforms.transforms.factoring import forms, terms
+from jtransforms.transforms.factoring import factors, forms, terms
+from jtransforms.transforms.factoring.factors import Derived, Source
 from jtransforms.transforms.factoring.forms import Form, Sum
-from jtransforms.transforms.factoring.steps import GROWTH, Node, Step
+from jtransforms.transforms.factoring.steps import GROWTH, MOVES, Node, Step
 from jtransforms.transforms.factoring.terms import Term, Unfactorable
 
 #: A rule gets a step and the form of each operand, which for a built one is a single factor.
 Rule = Callable[..., Form]
 RULES: dict[str, Rule] = {}
-#: Primitives that only move elements, and that XLA does for nothing.
-MOVES = frozenset(["broadcast_in_dim", "reshape", "squeeze", "transpose", "copy"])
+_MODES = lax.GatherScatterMode
+_INDEX_TYPES = jnp.int32, jnp.int64
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -50,20 +50,13 @@ def built(node: Node) -> Form:
     return form
 
 
-def _number(node: Node) -> Any:
-    """Return an array's value if it is one number that is known while tracing, or else `None`."""
-    is_number = node.known is not None and not node.shape and not isinstance(node.known, Tracer)
-    return np.asarray(node.known).item() if is_number else None
-
-
-def _is_zero(node: Node) -> bool:
-    while node.step is not None and node.step.name in (*MOVES, "convert_element_type"):
-        node = node.step.operands[0]
-    return bool(_number(node) == 0)
-
-
 def operands_of(step: Step) -> list[Node]:
-    """Return a step's operands, less an absolute value that the step goes on to square."""
+    """Return a step's operands, less an absolute value that the step goes on to square.
+
+    A scatter's indices and rows are always built, so they are left out too.
+    """
+    if step.name == "scatter-add":
+        return step.operands[:1]
     inner = step.operands[0].step
     if inner is None or step.name not in ("square", "integer_pow") or _power(step) != 2:
         return step.operands
@@ -119,30 +112,138 @@ def _broadcast(step: Step, x: Form) -> Form:
     return forms.broadcast(x, step.results[0].shape, dims)
 
 
+def _take(x: Form, axis: int, positions: Source, length: int) -> Form:
+    return forms.choose(x, axis, length, functools.partial(factors.taken, positions=positions))
+
+
+def _take_range(x: Form, axis: int, start: int, stop: int, stride: int) -> Form:
+    if stride == 1:
+        return forms.narrow(x, axis, start, stop)
+    positions = range(start, stop, stride)
+    return _take(x, axis, factors.counting(positions), len(positions))
+
+
 @_rule("slice")
 def _slice(step: Step, x: Form) -> Form:
     params = step.eqn.params
-    if any(stride != 1 for stride in params["strides"] or ()):
-        raise Unfactorable
+    strides = params["strides"] or [1] * len(x.shape)
     for axis, bounds in enumerate(
-        zip(params["start_indices"], params["limit_indices"], strict=True)
+        zip(params["start_indices"], params["limit_indices"], strides, strict=True)
     ):
-        x = forms.narrow(x, axis, int(bounds[0]), int(bounds[1]))
+        x = _take_range(x, axis, *map(int, bounds))
     return x
+
+
+@_rule("rev")
+def _reverse(step: Step, x: Form) -> Form:
+    for axis in map(int, step.eqn.params["dimensions"]):
+        x = _take_range(x, axis, x.shape[axis] - 1, -1, -1)
+    return x
+
+
+@_rule("gather")
+def _gather(step: Step, x: Form, indices: Form) -> Form:
+    """Describe the choice of whole slices by a vector of indices."""
+    params, node = step.eqn.params, step.operands[1]
+    dims = params["dimension_numbers"]
+    if node.shape[1:] != (1,) or params["mode"] not in (_MODES.CLIP, _MODES.PROMISE_IN_BOUNDS):
+        raise Unfactorable
+    axis = int(dims.start_index_map[0])
+    others = [other for other in range(len(x.shape)) if other != axis]
+    is_whole = all(params["slice_sizes"][other] == x.shape[other] for other in others)
+    if not is_whole or dims.operand_batching_dims or tuple(dims.collapsed_slice_dims) != (axis,):
+        raise Unfactorable
+    order = [others.pop(0) if dim in dims.offset_dims else axis for dim in range(len(x.shape))]
+    return forms.transpose(_take(x, axis, node, node.size), order)
+
+
+def _start(node: Node, last: int) -> int | None:
+    """Return where a dynamic slice starts, clamped as it will be, if that is known while tracing."""
+    if last == 0:
+        return 0
+    return None if node.number is None else int(min(max(node.number, 0), last))
 
 
 @_rule("dynamic_slice")
 def _dynamic_slice(step: Step, x: Form, *starts: Form) -> Form:
     for axis, length in enumerate(step.results[0].shape):
-        if (last := x.shape[axis] - length) == 0:
-            continue
         node = step.operands[1 + axis]
-        if (start := _number(node)) is None:
-            x = forms.narrow_at(x, axis, node, length)
+        if (start := _start(node, x.shape[axis] - length)) is None:
+            function = functools.partial(factors.sliced_at, start=node, length=length)
+            x = forms.choose(x, axis, length, function)
         else:
-            start = min(max(start, 0), last)
             x = forms.narrow(x, axis, start, start + length)
     return x
+
+
+@_rule("dynamic_update_slice")
+def _update_slice(step: Step, x: Form, part: Form, *starts: Form) -> Form:
+    corner = []
+    for node, outer, inner in zip(step.operands[2:], x.shape, part.shape, strict=True):
+        if (start := _start(node, outer - inner)) is None:
+            raise Unfactorable
+        corner.append(start)
+    return forms.overwrite(x, part, corner)
+
+
+def _index(node: Node) -> Term:
+    """Return an array of indices as a term, in which a count is plain to see."""
+    step = node.step
+    if step is not None and step.name == "iota":
+        axis = step.eqn.params["dimension"]
+        count = factors.Factor(factors.counting(range(node.shape[axis])), (axis,))
+        return terms.make([count], [(dim,) for dim in range(len(node.shape))], node.shape)
+    if step is not None and step.name in MOVES:
+        with contextlib.suppress(Unfactorable):
+            return _single(RULES[step.name](step, Sum((_index(step.operands[0]),))))
+    return terms.whole(node)
+
+
+def _columns(indices: Node) -> list[Term]:
+    """Return each coordinate in an array of index vectors, as it was before they were joined."""
+    step, (*shape, count) = indices.step, indices.shape
+    params = {} if step is None else step.eqn.params
+    is_joined = step is not None and step.name in ("stack", "concatenate")
+    if step and is_joined and params.get("axis", params.get("dimension")) == len(shape):
+        parts = [*map(_index, step.operands)]
+    else:
+        parts = [_index(indices)]
+    if len(parts) != count:
+        parts = [terms.narrow(terms.whole(indices), len(shape), i, i + 1) for i in range(count)]
+    return [terms.reshape(part, tuple(shape)) for part in parts]
+
+
+@_rule("scatter-add")
+def _scatter_add(step: Step, table: Form) -> Form:
+    """Describe the addition of whole rows, as in the gradient of an embedding."""
+    (_, indices, updates), dims = step.operands, step.eqn.params["dimension_numbers"]
+    rows, shape, columns = terms.whole(updates), table.shape, _columns(indices)
+    scattered = [axis for axis in range(len(rows.axes)) if axis not in dims.update_window_dims]
+    indexed = dict(zip(dims.scatter_dims_to_operand_dims, columns, strict=True))
+    if set(indexed) != set(dims.inserted_window_dims) or indices.aval.dtype not in _INDEX_TYPES:
+        raise Unfactorable
+    if step.eqn.params["mode"] != _MODES.CLIP:
+        lengths = tuple(shape[axis] for axis in indexed)
+        inside = factors.Factor(Derived(_is_inside, (indices,), (lengths,)), tuple(scattered))
+        axes = [(axis,) for axis in range(len(rows.axes))]
+        rows = terms.mask(rows, terms.make([inside], axes, rows.shape))
+    batch = dict(zip(dims.operand_batching_dims, dims.scatter_indices_batching_dims, strict=True))
+    window = iter(dims.update_window_dims)
+    places = [
+        (indexed[axis], length)
+        if axis in indexed
+        else int(scattered[batch[axis]] if axis in batch else next(window))
+        for axis, length in enumerate(shape)
+    ]
+    added = Sum((terms.scatter(rows, places, scattered),))
+    if added.shape != shape:
+        raise Unfactorable
+    return _sum_of(table, added)
+
+
+def _is_inside(indices: Any, lengths: tuple[int, ...]) -> Any:
+    columns = zip(jnp.unstack(indices, axis=-1), lengths, strict=True)
+    return functools.reduce(lax.bitwise_and, ((x >= 0) & (x < length) for x, length in columns))
 
 
 @_rule("concatenate")
@@ -165,10 +266,14 @@ def _negate(step: Step, x: Form) -> Form:
 @_rule("add", "add_any", "sub")
 def _add(step: Step, x: Form, y: Form) -> Form:
     x, y = _full(step, x), _full(step, y)
-    if step.name == "sub":
-        y = _negate(step, y)
-    for node, form, other in zip(step.operands, (x, y), (y, x), strict=True):
-        if _is_zero(node):
+    return _sum_of(
+        x, _negate(step, y) if step.name == "sub" and not step.operands[1].is_zero else y
+    )
+
+
+def _sum_of(x: Form, y: Form) -> Form:
+    for form, other in ((x, y), (y, x)):
+        if isinstance(form, Sum) and all(term.is_zero for term in form.terms):
             return other
         if isinstance(form, Sum) and any(t.stored >= math.prod(t.shape) for t in form.terms):
             raise Unfactorable  # an array of this size exists already
@@ -204,7 +309,7 @@ def _select(step: Step, condition: Form, *cases: Form) -> Form:
     parts = [
         forms.blockwise(_mask, case, Sum((mask,)))
         for node, case, mask in zip(step.operands[1:], cases, masks, strict=False)
-        if not _is_zero(node)
+        if not node.is_zero
     ]
     if len(cases) != 2 or not parts:
         raise Unfactorable

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
 from jax.extend.core import JaxprEqn, Literal
 
 from jtransforms.core.types import Shape
@@ -19,6 +21,8 @@ SMALLEST = 1 << 15
 GROWTH = 2
 #: The primitives that run other jaxprs, and the parameter that holds them.
 BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+#: Primitives that only move elements, and that XLA does for nothing.
+MOVES = frozenset(["broadcast_in_dim", "reshape", "squeeze", "transpose", "copy"])
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +41,19 @@ class Node:
     @property
     def size(self) -> int:
         return size_of(self.aval)
+
+    @property
+    def number(self) -> Any:
+        """Its value if it is one number that is known while tracing, or else `None`."""
+        is_number = self.known is not None and not self.shape and not isinstance(self.known, Tracer)
+        return np.asarray(self.known).item() if is_number else None
+
+    @property
+    def is_zero(self) -> bool:
+        node = self
+        while node.step is not None and node.step.name in (*MOVES, "convert_element_type"):
+            node = node.step.operands[0]
+        return bool(node.number == 0)
 
 
 @dataclass(eq=False, slots=True)
@@ -65,13 +82,16 @@ def is_real(aval: Any) -> bool:
 
 
 def is_large_product(eqn: JaxprEqn) -> bool:
-    """Return whether an equation is a product that is much larger than its operands."""
-    if eqn.primitive.name not in ("dot_general", "mul"):
+    """Return whether an equation is a product that is much larger than its operands.
+
+    Adding rows to a table counts as one: a one-hot matrix times the rows.
+    """
+    if eqn.primitive.name not in ("dot_general", "mul", "scatter-add"):
         return False
     size = size_of(eqn.outvars[0].aval)
     if size < SMALLEST:
         return False
-    sizes = [size_of(var.aval) for var in eqn.invars]
+    sizes = [size_of(var.aval) for var in eqn.invars[-2:]]
     return min(sizes) > 1 and size >= GROWTH * sum(sizes) and is_real(eqn.outvars[0].aval)
 
 
@@ -95,16 +115,22 @@ def flatten(closed: Any) -> tuple[list[Node], list[Step], list[Node]]:
     """Return the inputs, the live steps and the outputs, with calls on large arrays inlined."""
     steps: list[Step] = []
     inputs = [Node(var.aval) for var in closed.jaxpr.invars]
-    outputs = _inline(closed, inputs, steps)
+    outputs = inline(closed, inputs, steps)
+    return inputs, live_steps(steps, outputs), outputs
+
+
+def live_steps(steps: list[Step], outputs: list[Node]) -> list[Step]:
+    """Return the steps that have effects, or that the outputs need."""
     live, kept = set(outputs), []
     for step in reversed(steps):
         if step.eqn.effects or not live.isdisjoint(step.results):
             live.update(step.operands)
             kept.append(step)
-    return inputs, kept[::-1], outputs
+    return kept[::-1]
 
 
-def _inline(closed: Any, inputs: list[Node], steps: list[Step]) -> list[Node]:
+def inline(closed: Any, inputs: list[Node], steps: list[Step]) -> list[Node]:
+    """Add a closed jaxpr's steps to a list, and return its outputs."""
     jaxpr = closed.jaxpr
     nodes = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, constant in zip(jaxpr.constvars, closed.consts, strict=True):
@@ -118,9 +144,9 @@ def _inline(closed: Any, inputs: list[Node], steps: list[Step]) -> list[Node]:
         if eqn.primitive.name == "jit" and any(
             size_of(var.aval) >= SMALLEST for var in (*eqn.invars, *eqn.outvars)
         ):
-            results = _inline(eqn.params["jaxpr"], operands, steps)
+            results = inline(eqn.params["jaxpr"], operands, steps)
         elif eqn.primitive.name == "split" and size_of(eqn.invars[0].aval) >= SMALLEST:
-            results = _inline(_as_slices(eqn), operands, steps)
+            results = inline(_as_slices(eqn), operands, steps)
         else:
             step = Step(eqn, operands, [])
             results = step.results = [Node(var.aval, step) for var in eqn.outvars]

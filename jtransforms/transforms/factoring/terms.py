@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import lax
 
 from jtransforms.core.types import Shape
@@ -23,6 +24,7 @@ class Term(NamedTuple):
 
     An axis runs through its labels in row-major order, so flattening only regroups labels. A label
     that no factor has is broadcast. Labels are numbered as they appear: equal terms compare equal.
+    One-hot factors come last, after at least one other.
     """
 
     factors: tuple[Factor, ...]
@@ -36,7 +38,12 @@ class Term(NamedTuple):
     @property
     def stored(self) -> int:
         """The number of elements in the factors."""
-        return sum(self.count(factor.labels) for factor in self.factors)
+        return sum(self.count((f.indices(self.sizes) or f).labels) for f in self.factors)
+
+    @property
+    def is_zero(self) -> bool:
+        source = self.factors[0].source
+        return len(self.factors) == 1 and isinstance(source, Node) and source.is_zero
 
     @property
     def has_sum(self) -> bool:
@@ -45,7 +52,8 @@ class Term(NamedTuple):
     @property
     def pattern(self) -> Hashable:
         """All but the arrays."""
-        return tuple(factor.labels for factor in self.factors), self.axes, self.sizes
+        kinds = tuple((f.labels, f.indices(self.sizes) is None) for f in self.factors)
+        return kinds, self.axes, self.sizes
 
     def count(self, labels: Iterable[int]) -> int:
         return math.prod(self.sizes[label] for label in labels)
@@ -59,7 +67,8 @@ def make(
     used = {label for factor in kept for label in factor.labels}
     if (repeats := math.prod(sizes[label] for label in summed if label not in used)) > 1:
         kept.append(factors.constant(repeats))
-    kept = _absorbed(kept, sizes)
+    one_hot = [factor for factor in kept if factor.indices(sizes)]
+    kept = _absorbed([factor for factor in kept if not factor.indices(sizes)], sizes) + one_hot
     groups = [[label for label in axis if sizes[label] > 1] for axis in axes]
     order = dict.fromkeys(x for group in (*groups, *(f.labels for f in kept)) for x in group)
     new = {label: number for number, label in enumerate(order)}.__getitem__
@@ -178,12 +187,12 @@ def narrow(term: Term, axis: int, start: int, stop: int) -> Term:
     return make(kept, term.axes, sizes)
 
 
-def narrow_at(term: Term, axis: int, start: Node, length: int) -> Term:
-    """Keep a range of an axis of one label, from a position that is known only at run time."""
-    label, *others = term.axes[axis]
-    if others:
+def choose(term: Term, axis: int, length: int, function: Callable[..., Factor]) -> Term:
+    """Keep `length` positions of an axis of one label, by `function(factor, label, sizes=...)`."""
+    if len(term.axes[axis]) != 1:
         raise Unfactorable
-    kept = [factors.sliced_at(factor, label, start, length, term.sizes) for factor in term.factors]
+    (label,) = term.axes[axis]
+    kept = [function(factor, label, sizes=term.sizes) for factor in term.factors]
     return make(kept, term.axes, [*term.sizes[:label], length, *term.sizes[label + 1 :]])
 
 
@@ -209,9 +218,48 @@ def contract(x: Term, y: Term, batch: int, summed: int) -> Term:
     return make(draft.factors, axes, draft.sizes, [x for axis in left[batch:paired] for x in axis])
 
 
+def scatter(rows: Term, places: Sequence[int | tuple[Term, int]], scattered: Sequence[int]) -> Term:
+    """Return a table of zeros to which `rows` were added, at one place for each `scattered` position.
+
+    An axis of the table is an axis of the rows, or else has the given length and is indexed by a term
+    of the `scattered` axes' shape. An index that only counts makes no one-hot factor.
+    """
+    indexed = [place for place in places if not isinstance(place, int)]
+    draft = _Draft(rows, *(index for index, _ in indexed))
+    for own in draft.axes[1:]:
+        for axis, labels in zip(scattered, own, strict=True):
+            draft.identify(draft.axes[0][axis], labels)
+    kept, indices = draft.factors[: len(rows.factors)], iter(draft.factors[len(rows.factors) :])
+    axes: list[Sequence[int]] = []
+    for place in places:
+        if isinstance(place, int):
+            axes.append(draft.axes[0][place])
+            continue
+        index, length = next(indices), place[1]
+        if length == 1:
+            axes.append(())
+        elif index.source == factors.counting(range(length)):
+            axes.append(index.labels)
+        else:
+            axes.append((len(draft.sizes),))
+            draft.sizes.append(length)
+            clamped = factors.Derived(_clamp, (index.source,), (length - 1,))
+            kept.append(factors.one_hot(Factor(clamped, index.labels), axes[-1][0], draft.sizes))
+    outer = [label for axis in axes for label in axis]
+    if len(outer) > len(set(outer)):
+        raise Unfactorable
+    summed = [label for axis in draft.axes[0] for label in axis if label not in outer]
+    return make(kept, axes, draft.sizes, summed)
+
+
+def _clamp(indices: Any, last: int) -> Any:
+    return jnp.clip(indices, 0, last).astype(jnp.int32)
+
+
 def each_factor(term: Term, function: Callable[..., Any]) -> Term:
-    """Apply an elementwise function to every factor."""
-    return term._replace(factors=tuple(factor.through(function) for factor in term.factors))
+    """Apply an elementwise function to every factor but the one-hot ones, which it must not alter."""
+    changed = (f if f.indices(term.sizes) else f.through(function) for f in term.factors)
+    return term._replace(factors=tuple(changed))
 
 
 def negate(term: Term) -> Term:
@@ -225,10 +273,12 @@ def mask(term: Term, condition: Term) -> Term:
     for left, right in zip(*draft.axes, strict=True):
         draft.identify(left, right)
     *given, chosen = draft.factors
+    one_hot = [factor for factor in given if factor.indices(draft.sizes)]
+    given = [factor for factor in given if not factor.indices(draft.sizes)]
     if not all(set(chosen.labels) <= set(factor.labels) for factor in given):
         raise Unfactorable
     kept = [factors.combine(_or_zero, [chosen, f], f.labels, draft.sizes) for f in given]
-    return make(kept, draft.axes[0], draft.sizes)
+    return make(kept + one_hot, draft.axes[0], draft.sizes)
 
 
 def _or_zero(condition: Any, x: Any) -> Any:
@@ -237,9 +287,32 @@ def _or_zero(condition: Any, x: Any) -> Any:
 
 def balance(term: Term) -> Term:
     """Prepare a term for a product with another, in which each factor meets its like first."""
-    if len(term.factors) != 2:
+    if len(term.factors) != 2 or term.factors[1].indices(term.sizes):
         return term
     return term._replace(factors=factors.balanced(term.factors[0], term.factors[1], term.sizes))
+
+
+def look_up(term: Term) -> Term:
+    """Index the other factors in place of multiplying them by a one-hot one.
+
+    A one-hot factor stays only if its last label is in an axis, and no other factor then has it.
+    """
+    for place, factor in enumerate(term.factors):
+        if not (indices := factor.indices(term.sizes)):
+            continue
+        label, others = factor.labels[-1], term.factors[:place] + term.factors[place + 1 :]
+        is_kept = any(label in axis for axis in term.axes)
+        if is_kept and not any(label in other.labels for other in others):
+            continue
+        found = [
+            factors.looked_up(other, label, indices, term.sizes) if label in other.labels else other
+            for other in others
+        ]
+        if is_kept:
+            return look_up(make([*found, factor], term.axes, term.sizes))
+        summed = [x for x in indices.labels if not any(x in axis for axis in term.axes)]
+        return look_up(make(found, term.axes, term.sizes, summed))
+    return term
 
 
 def merge(terms: Sequence[Term]) -> list[Term]:
