@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,20 +24,22 @@ SAMPLERS: list[Sampler] = []
 
 
 class Sampler(Primitive):
-    """A primitive of a key and a distribution's parameters. Samples have no derivatives.
+    """A primitive of a key and a distribution's parameters.
 
     The function takes the key, the shape, the dtype and the parameters. Its result is converted
-    to that dtype.
+    to that dtype, and has derivatives only if the sampler is `differentiable`.
     """
 
-    def __init__(self, function: Callable[..., jax.Array]) -> None:
+    def __init__(self, function: Callable[..., jax.Array], differentiable: bool = False) -> None:
         def kernel(
             key: jax.Array, *parameters: Any, shape: Shape, dtype: Any, **static: Any
         ) -> Any:
-            samples = function(typed_key(key), shape, dtype, *parameters, **static)
-            return jax.lax.stop_gradient(cast_array(samples, dtype))
+            samples = cast_array(
+                function(typed_key(key), shape, dtype, *parameters, **static), dtype
+            )
+            return samples if differentiable else jax.lax.stop_gradient(samples)
 
-        super().__init__(f"sample_{function.__name__}", kernel, differentiable=False)
+        super().__init__(f"sample_{function.__name__}", kernel, differentiable=differentiable)
         register(self)
         SAMPLERS.append(self)
 
@@ -166,6 +169,14 @@ def poisson(key: jax.Array, shape: Shape, dtype: Any, rate: jax.Array) -> jax.Ar
 @Sampler
 def binomial(key: jax.Array, shape: Shape, dtype: Any, count: Any, p: Any) -> jax.Array:
     return jax.random.binomial(key, count, p, shape, _wide(dtype))
+
+
+@functools.partial(Sampler, differentiable=True)
+def log_gamma(key: jax.Array, shape: Shape, dtype: Any, concentration: jax.Array) -> jax.Array:
+    # Gamma(a) is Gamma(a + 1) * U ** (1 / a). Neither logarithm nor its derivative underflows.
+    a, (first, second) = concentration.astype(_wide(dtype)), jax.random.split(key)
+    boosted = jax.random.gamma(first, a + 1, shape, a.dtype)
+    return jnp.log(boosted) + jnp.log(_open_unit(second, shape, dtype)) / a
 
 
 def _below(key: jax.Array, shape: Shape, largest: jax.Array) -> jax.Array:
