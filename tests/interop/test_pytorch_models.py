@@ -77,6 +77,14 @@ def test_transformer_encoder_layer():
     check(model, normal(2, 4, 8), padding, names=["src_key_padding_mask"])
 
 
+def test_transformer_with_masks_that_are_traced():
+    model = nn.Transformer(4, 2, 1, 1, 4, batch_first=True).eval()
+    x, padding = normal(2, 3, 4), np.arange(3) >= np.array([[3], [2]])
+    masks = {"tgt_mask": ~np.tri(3, dtype=bool), "src_key_padding_mask": padding}
+    got = jt.jit(lambda masks: jt.func.functional_call(model, {}, (x, x), masks))(masks)
+    assert_close(got, model(*[torch.tensor(x)] * 2, **jax.tree.map(torch.tensor, masks)), 2e-5)
+
+
 TOKENS = np.array([[3, 1, 4, 1], [5, 9, 0, 0]])
 MASK = np.array([[1, 1, 1, 1], [1, 1, 0, 0]])
 
@@ -96,6 +104,13 @@ def test_bert(transformers):
     config = transformers.BertConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
     model = transformers.BertForSequenceClassification(config).eval()
     check(model, TOKENS, MASK, names=["attention_mask"])
+
+
+def test_mixture_of_experts(transformers):
+    sizes = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 8, "initializer_range": 0.3}
+    counts = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 3}
+    config = transformers.MixtralConfig(**sizes, **counts, num_hidden_layers=1)
+    check(transformers.MixtralForCausalLM(config).eval(), TOKENS, MASK, names=["attention_mask"])
 
 
 def test_resnet(transformers):

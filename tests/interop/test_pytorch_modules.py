@@ -1,7 +1,9 @@
 """What `functional_call` promises about a module's state, its autograd features and its errors."""
 
+import collections
 import copy
 import dataclasses
+import functools
 import subprocess
 import sys
 
@@ -261,26 +263,26 @@ def test_dropout_draws_afresh_under_jit():
     assert run(jt.ones(64)).tolist() != run(jt.ones(64)).tolist()
 
 
-@dataclasses.dataclass
-class Report:
-    label: str
-    values: list
-
-
-def test_any_object_carries_results_out_of_a_transform():
-    module = Scaled(lambda x: Report("doubled", [2 * x]))
+@pytest.mark.parametrize("slots", [False, True])
+def test_any_object_carries_results_out_of_a_transform(slots):
+    kind = dataclasses.make_dataclass("Report", ["label", "values"], slots=slots)
+    module = Scaled(lambda x: kind("doubled", [2 * x]))
     report = jt.jit(jt.vmap(lambda x: functional_call(module, {}, x)))(X)
     assert report.label == "doubled"
     assert_close(report.values, module(torch.tensor(X)).values)
 
 
-def test_a_tensor_kept_by_a_hook_converts():
+def test_a_tensor_kept_by_a_hook_converts_or_becomes_one_of_pytorch():
     model, kept = nn.Tanh(), []
     model.register_forward_hook(lambda module, inputs, output: kept.append(output))
     functional_call(model, {}, X)
     assert_close(jt.as_tensor(kept[0]), np.tanh(X))
-    with pytest.raises(RuntimeError, match="jt.as_tensor"):
-        kept[0].sin()
+    assert type(kept[0].sin()) is torch.Tensor
+    kept[0][0].zero_()
+    assert_close(jt.as_tensor(kept[0]), np.tanh(X) * np.float32([[0], [1]]))
+    for transform in (jt.grad, jt.vmap, jt.jit):
+        with pytest.raises(RuntimeError, match="jt.as_tensor"):
+            transform(lambda x: functional_call(model, {}, x) + kept[-1].sin())(jt.tensor(X))
 
 
 class Packed(nn.Module):
@@ -306,3 +308,119 @@ class Packed(nn.Module):
 def test_layers_that_call_private_functions(make):
     module, x = make(), normal(3, 3, 2)
     assert_close(jt.jit(lambda x: functional_call(module, {}, x))(x), module(torch.tensor(x)))
+
+
+F, Variable = nn.functional, torch.autograd.Variable
+IDIOMS = {
+    "variable": lambda x: Variable(x) * torch.Tensor(x),
+    "filled_variable": lambda x: Variable(torch.FloatTensor([0, 0, 0]).fill_(2)) * x,
+    "filled_parameter": lambda x: nn.Parameter(torch.Tensor([0, 0, 0]).add_(2)).detach() * x,
+    "in_place": lambda x: torch.clamp_(x.clone(), 0, 1) + x * x.get_device(),
+    "init": lambda x: nn.init.constant_(torch.empty(3), 2) * x,
+    "composite": lambda x: F.linear_cross_entropy(x, torch.eye(3), torch.tensor(1)),
+    "aten": lambda x: torch.ops.aten.mul.Tensor(x, torch.ops.aten.gelu(x)),
+    "copies": lambda x: copy.deepcopy(x.detach()).add_(1) * copy.copy(x.detach()) * x,
+    "pad_sequence": lambda x: nn.utils.rnn.pad_sequence([x, x[:2]]),
+    "vmap": lambda x: torch.vmap(torch.mul, (0, None), 1)(x, x.sin())[0],
+    "distribution": lambda x: torch.distributions.Normal(x, x.exp(), True).log_prob(2 * x),
+}
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_idioms_inside_a_module(name):
+    check_gradient(Scaled(IDIOMS[name]), jt.jit)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jt.vmap, jt.jit], ids=["eager", "vmap", "jit"])
+def test_a_distribution_still_validates_its_arguments(transform):
+    module = Scaled(lambda x: torch.distributions.Normal(0.0, x, validate_args=True).entropy())
+    with pytest.raises(ValueError, match="distribution"):
+        transform(lambda x: functional_call(module, {}, x))(jt.ones(2, 3))
+
+
+def test_gamma_and_dirichlet_samples_have_the_right_means_and_derivatives_of_those():
+    def means(x):
+        gamma, dirichlet = torch.distributions.Gamma(x, 1.0), torch.distributions.Dirichlet(x)
+        return torch.stack([gamma.rsample((20_000,)), dirichlet.rsample((20_000,))]).mean(1)
+
+    jt.manual_seed(0)
+    a, along, module = np.float32([0.01, 0.5, 3]), np.float32([1, 1, 0]), Scaled(means)
+    run = lambda w: functional_call(module, {"w": w}, jt.ones(3))
+    mean, slope = jt.jit(lambda w, v: jt.jvp(run, (w,), (v,)))(a, along)
+    # The largest standard errors are 0.012 and 0.024.
+    np.testing.assert_allclose(mean, [a, a / a.sum()], atol=0.05)
+    np.testing.assert_allclose(slope, [along, along / a.sum() - 2 * a / a.sum() ** 2], atol=0.1)
+
+
+@pytest.mark.parametrize("ends", [[7, 7, 7], [0, 1, 7], [1, 2, 3], [0, 0, 0], [1, 5, 6]])
+def test_grouped_products_with_empty_groups_and_spare_rows(ends):
+    rows, weights, want = normal(7, 2), normal(3, 2, 4), np.zeros((7, 4), np.float32)
+    for start, end, weight in zip([0, *ends], ends, weights, strict=False):
+        want[start:end] = rows[start:end] @ weight
+    arguments = rows, weights, np.int32(ends)
+    assert_close(grouped(*arguments), [want, want.T])
+    with pytest.raises(RuntimeError, match="offsets must rise"):
+        grouped(rows, weights, np.int32([2, 1, 7]))
+
+
+class Grouped(nn.Module):
+    def forward(self, a, b, ends):
+        return [F.grouped_mm(a, b, offs=ends), F.grouped_mm(b.mT, a.mT, offs=ends)]
+
+
+grouped = jt.jit(lambda *arguments: functional_call(Grouped(), {}, arguments))
+
+
+def test_a_compiled_module_runs_as_written():
+    def backend(graph, inputs):
+        raise AssertionError("nothing should be compiled")
+
+    module = Scaled(torch.sin)
+    got = functional_call(torch.compile(module, backend=backend), {}, X)
+    assert_close(got, module(torch.tensor(X)))
+
+
+def test_a_hook_may_bring_in_our_tensors():
+    model = nn.Sequential(nn.Tanh(), nn.Linear(3, 1))
+
+    def loss(steering):
+        with model[0].register_forward_hook(lambda module, inputs, output: steering * output):
+            return functional_call(model, {}, X[0]).sum()
+
+    assert_close(jt.grad(loss)(jt.ones(3)), np.tanh(X[0]) * model[1].weight.detach().numpy()[0])
+
+
+def test_a_table_cached_during_a_call_still_serves_pytorch():
+    table = functools.cache(lambda: torch.arange(3))
+    module = Scaled(lambda x: x * table())
+    got = jt.jit(lambda x: functional_call(module, {}, x))(X)
+    check_gradient(module)
+    assert_close(got, X * np.float32([0, -1, 4]))
+
+
+def test_a_parameter_of_pytorch_keeps_requires_grad():
+    module = Scaled(lambda x: x * module.w.requires_grad)
+    for params in ({}, dict(module.named_parameters())):
+        assert_close(functional_call(module, params, X), module(torch.tensor(X)))
+
+
+def test_nested_containers_are_restored():
+    module = Scaled(lambda x: module.log["inputs"][0].append(x))
+    module.log = {"inputs": [collections.deque([1], maxlen=1)]}
+    functional_call(module, {}, X)
+    assert list(module.log["inputs"][0]) == [1]
+
+
+def test_effects_that_would_be_lost_are_refused():
+    lazy, base = nn.LazyLinear(2), torch.zeros(3)
+    with pytest.raises(RuntimeError, match="lazy"):
+        functional_call(lazy, {}, X)
+    with pytest.raises(RuntimeError, match="lazy"):
+        jt.as_tensor(lazy.weight)
+    assert lazy.has_uninitialized_params()
+    with pytest.raises(NotImplementedError, match="jt.manual_seed"):
+        functional_call(Scaled(lambda x: torch.manual_seed(0)), {}, X)
+    head, tail = base[:2], base[2:]
+    assert_close(functional_call(Scaled(lambda x: head.add_(1) + tail), {}, X), np.float32([1, 1]))
+    with pytest.raises(NotImplementedError, match="shares its memory"):
+        functional_call(Scaled(lambda x: head.add_(1).sum() + base), {}, X)

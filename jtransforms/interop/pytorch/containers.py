@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import dataclasses
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -29,14 +30,20 @@ def _contents(node: Any) -> dict[Place, Any]:
     if isinstance(node, (tuple, list, dict)):
         items = node.items() if isinstance(node, dict) else enumerate(node)
     attributes = getattr(node, "__dict__", {}).items()
+    if not hasattr(node, "__dict__") and dataclasses.is_dataclass(node):  # one with slots
+        attributes = [
+            (field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)
+        ]
     return {("item", k): v for k, v in items} | {("attribute", k): v for k, v in attributes}
 
 
 def _fill(node: Any, contents: dict[Place, Any]) -> Any:
     """Store things in an object, past any checks of its class."""
     for (kind, key), value in contents.items():
-        if kind == "attribute":
+        if kind == "attribute" and hasattr(node, "__dict__"):
             vars(node)[key] = value
+        elif kind == "attribute":
+            object.__setattr__(node, key, value)
         else:
             base: Any = next(b for b in _BASES if isinstance(node, b))
             base.__setitem__(node, key, value)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import importlib
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, resolve_name
+from torch._ops import OpOverloadPacket
+from torch.overrides import TorchFunctionMode, redispatch_function, resolve_name
 
 from jtransforms.core import devices
 from jtransforms.core.dtypes import DType
@@ -21,14 +23,21 @@ from jtransforms.interop.pytorch.tensors import (
     Proxy,
     borrowed,
     converted,
+    is_trainable,
+    settled,
     torch_dtype,
     unsupported,
 )
 
 _NAMESPACES = ("", ".nn.functional", ".linalg", ".fft", ".special")
 
+#: Their Python functions only call others, so one that we lack can run as it is written.
+_COMPOSITE = ("torch._lowrank", "torch.functional", "torch.nn.functional", "torch.nn.init")
+
 #: What a tensor can tell without its contents, and what a write cannot change.
 _FIXED = frozenset({"device", "dtype", "layout", "is_cpu", "is_cuda", "is_meta", "is_nested"})
+
+_REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__get__
 
 
 def _each(convert: Callable[[Any], Any], items: Any) -> Any:
@@ -58,6 +67,12 @@ def wrapped(thing: Any) -> Any:
     if isinstance(thing, Tensor):
         return Proxy(thing)
     return _each(wrapped, thing) if _is_container(thing) else thing
+
+
+def _plain(thing: Any) -> Any:
+    if isinstance(thing, Proxy):
+        return thing if (plain := settled(thing)) is None else plain
+    return _each(_plain, thing) if _is_container(thing) else thing
 
 
 def _argument(thing: Any) -> Any:
@@ -101,11 +116,23 @@ def _counterparts() -> dict[Any, Callable[..., Any]]:
         if not isinstance(ours, property):
             if callable(member):
                 table.setdefault(member, functools.partial(_call_method, name))
+                if name.endswith("_") and not name.startswith("_") and name in vars(torch):
+                    table.setdefault(vars(torch)[name], table[member])
         elif name not in _FIXED and hasattr(member, "__get__"):
             table[member.__get__] = functools.partial(_get_attribute, name)
             if ours.fset is not None:
                 table[member.__set__] = ours.fset
     return table | SUBSTITUTES
+
+
+def _counterpart(func: Any) -> Callable[..., Any] | None:
+    """Find ours. An ATen operator takes the arguments of the built-in generated from its schema."""
+    table, packet = _counterparts(), getattr(func, "overloadpacket", func)
+    if isinstance(packet, OpOverloadPacket) and str(packet).startswith("aten."):
+        homes = torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase
+        builtins = (getattr(home, packet.__name__, None) for home in homes)
+        return next((table[builtin] for builtin in builtins if builtin in table), None)
+    return table.get(func)
 
 
 def _with_indices(pool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -126,29 +153,43 @@ def _name(func: Any) -> str:
     return str(known or f"{module}.{getattr(func, '__name__', func)}").removesuffix(".__get__")
 
 
-def _holds_tensor(thing: Any) -> bool:
+def _holds(kind: Any, thing: Any) -> bool:
     if isinstance(thing, (tuple, list, dict)):
-        return any(map(_holds_tensor, thing.values() if isinstance(thing, dict) else thing))
-    return isinstance(thing, torch.Tensor)
+        return any(_holds(kind, x) for x in (thing.values() if isinstance(thing, dict) else thing))
+    return isinstance(thing, kind)
 
 
 def _without_counterpart(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Leave to PyTorch what neither reads a tensor's contents nor makes a tensor."""
+    if isinstance(func, types.FunctionType) and func.__module__ in _COMPOSITE:
+        with Interception():
+            return redispatch_function(func, (), args, kwargs)  # type: ignore[no-untyped-call]
     is_getter = getattr(func, "__name__", "") == "__get__"
     attribute = getattr(func.__self__, "__name__", "") if is_getter else ""
-    if attribute in _FIXED or attribute.startswith("is_") or not _holds_tensor((args, kwargs)):
+    if (
+        attribute in _FIXED
+        or attribute.startswith("is_")
+        or not _holds((torch.Tensor, Tensor), (args, kwargs))
+    ):
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
-        if not _holds_tensor(result):
+        if not _holds(torch.Tensor, result):
             return result
     unsupported(_name(func))
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Compute a PyTorch function with our operators."""
-    ours = _counterparts().get(func)
+    if borrowed.copies is None:  # a hook or a cache has kept a proxy
+        plain = _plain((args, kwargs))
+        if not _holds(Proxy, plain):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*plain[0], **plain[1])
+    ours = _counterpart(func)
     if ours is None:
         return _without_counterpart(func, args, kwargs)
+    if func == _REQUIRES_GRAD and is_trainable(args[0]):
+        return True
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         raise NotImplementedError(
             "functional_call: torch.autocast is not supported. Cast the tensors that you pass."
@@ -161,8 +202,8 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return args[0]
         if borrowed.copies is None:
             raise RuntimeError(
-                f"{_name(func)}: this tensor was kept from a functional_call that has ended. "
-                "Convert it with jt.as_tensor first."
+                f"{_name(func)}: this tensor was kept from a functional_call, and a transform is "
+                "tracking it. Convert it with jt.as_tensor first."
             )
     return _result(result)
 

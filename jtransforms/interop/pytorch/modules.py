@@ -18,10 +18,17 @@ from jtransforms.core.state import state
 from jtransforms.core.tensor import Tensor
 from jtransforms.interop.pytorch import containers
 from jtransforms.interop.pytorch.running import lock, running
-from jtransforms.interop.pytorch.tensors import Proxy, borrowed, converted
+from jtransforms.interop.pytorch.tensors import (
+    Proxy,
+    borrowed,
+    check_initialized,
+    converted,
+    is_trainable,
+)
 from jtransforms.transforms.staging import regions
 
-_PLAIN = (dict, list, set, collections.OrderedDict, collections.defaultdict)
+_SEQUENCES = (list, collections.deque)
+_PLAIN = {*_SEQUENCES, dict, set, collections.OrderedDict, collections.defaultdict}
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -45,16 +52,21 @@ class _Settings:
 
 @contextlib.contextmanager
 def _restoring(module: Module) -> Iterator[None]:
-    """Undo every change to the attributes of a module or a submodule, and to the entries of those."""
+    """Undo every change to the attributes of a module or a submodule, and to the containers in those."""
     holders: list[Any] = [vars(submodule) for submodule in module.modules()]
-    holders += [v for each in holders for v in each.values() if type(v) in _PLAIN]
+    seen = set(map(id, holders))
+    for holder in holders:  # which grows
+        for value in holder.values() if isinstance(holder, dict) else holder:
+            if type(value) in _PLAIN and id(value) not in seen:
+                seen.add(id(value))
+                holders.append(value)
     saved = [(holder, holder.copy()) for holder in holders]
     try:
         yield
     finally:
         for holder, contents in saved:
             holder.clear()
-            (holder.extend if type(holder) is list else holder.update)(contents)
+            (holder.extend if type(holder) in _SEQUENCES else holder.update)(contents)
 
 
 def _slot(module: Module, name: str) -> tuple[dict[str, Any], str]:
@@ -101,6 +113,8 @@ def _check(module: Module, tensors: dict[str, Any], inputs: Any) -> None:
             "functional_call: cannot run a TorchScript or DataParallel module. Pass the module "
             "that it was made from."
         )
+    for own in (*module.parameters(), *module.buffers()):
+        check_initialized(own)
     for name, tensor in tensors.items():
         if tensor is not None and not isinstance(tensor, containers.ARRAYS):
             raise TypeError(
@@ -128,13 +142,15 @@ class _Loan:
         if array is None or isinstance(array, Proxy):
             return array
         if id(array) not in self._proxies:
-            proxy = self._proxies[id(array)] = Proxy(convert.to_tensor(array))
+            proxy = self._proxies[id(array)] = Proxy(convert.to_tensor(array), is_trainable(array))
             self._originals[id(proxy)] = array
         return self._proxies[id(array)]
 
     def take_back(self, array: Any) -> Any:
         """Undo `lend`. For any other proxy, return the tensor behind it."""
-        return self._originals.get(id(array), array.ours) if isinstance(array, Proxy) else array
+        if id(array) in self._originals:
+            return self._originals[id(array)]
+        return converted(array) if isinstance(array, Proxy) else array
 
 
 def _ours(array: Any) -> Any:

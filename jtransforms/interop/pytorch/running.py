@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch._functorch import apis
 from torch.autograd.function import _SingleLevelFunction, once_differentiable
+from torch.nn.modules import transformer
 
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import state
-from jtransforms.interop.pytorch.dispatch import Interception, unwrapped, wrapped
+from jtransforms.core.tensor import Tensor
+from jtransforms.interop.pytorch.dispatch import Interception, run, unwrapped, wrapped
 from jtransforms.interop.pytorch.tensors import borrowed, unsupported
 from jtransforms.transforms import function_context
 from jtransforms.transforms.custom_function import Function
+from jtransforms.transforms.vmap import vmap
 
-#: Held while a module's attributes, or PyTorch's `Function`, are not as their owners left them.
+#: Held while a module's attributes, or those in `_PATCHES`, are not as their owners left them.
 lock = threading.RLock()
 
 _ONCE = once_differentiable(print).__code__
@@ -30,13 +36,52 @@ def running(*, shares_copies: bool = False) -> Iterator[None]:
     outer = borrowed.copies
     with lock, contextlib.ExitStack() as stack:
         if outer is None:
-            # `Function.apply` has no hook. It calls its base's, also when it was bound long ago.
-            _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
-            stack.callback(delattr, _SingleLevelFunction, "apply")
+            for owner, name, replacement in _PATCHES:
+                _patch(stack, owner, name, replacement)
+            if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import is slow
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
         borrowed.copies = outer if shares_copies and outer is not None else {}
         stack.callback(setattr, borrowed, "copies", outer)
         with torch.set_grad_enabled(state.grad_enabled), Interception():
             yield
+
+
+def _patch(stack: contextlib.ExitStack, owner: Any, name: str, replacement: Any) -> None:
+    """Add a class method, or replace a function for this thread, until the stack is closed."""
+    if isinstance(owner, type):
+        setattr(owner, name, classmethod(replacement))
+        stack.callback(delattr, owner, name)
+        return
+    original = getattr(owner, name)
+
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        return (original if borrowed.copies is None else replacement)(*args, **kwargs)
+
+    setattr(owner, name, chosen)
+    stack.callback(setattr, owner, name, original)
+
+
+def _refuse_seeding(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        "functional_call: the module seeds or restores PyTorch's generator, but its draws come "
+        "from ours. Call jt.manual_seed before it instead."
+    )
+
+
+def _vmap(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    (in_dims, out_dims, randomness, chunk_size), inputs = args[:4], args[4:]
+
+    def example(*examples: Any) -> Any:
+        with running(shares_copies=True):
+            return unwrapped(function(*wrapped(examples), **kwargs))
+
+    mapped = vmap(example, in_dims, out_dims, randomness, chunk_size=chunk_size)
+    with grad_mode(torch.is_grad_enabled()):
+        return wrapped(mapped(*unwrapped(inputs)))
+
+
+def _accept_ours(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    return NotImplemented if borrowed.copies is None else run(func, args, kwargs or {})
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,6 +94,8 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         # Its backward calls PyTorch's engine, to get the gradients of this very call.
         body, _, *inputs = args
         return body(*inputs)
+    if name == "torch.distributions.dirichlet._Dirichlet":
+        return torch._sample_dirichlet(*args)  # ours has a derivative of its own
     with grad_mode(torch.is_grad_enabled()):
         return wrapped(_counterpart(function).apply(*unwrapped(args), **unwrapped(kwargs)))
 
@@ -104,3 +151,16 @@ def _counterpart(function: Any) -> type[Function]:
             is_forward = name in ("forward", "setup_context")
             members[name] = staticmethod(_adapted(method, is_forward=is_forward))
     return type(function.__name__, (Function,), members)
+
+
+#: What `__torch_function__` would not see.
+_PATCHES: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
+    # `Function.apply` calls its base's, also when it was bound long ago.
+    (_SingleLevelFunction, "apply", _apply),
+    # A hook may bring in one of our tensors that it closes over.
+    (Tensor, "__torch_function__", _accept_ours),
+    (apis, "vmap_impl", _vmap),
+    # `nn.Transformer` reads a mask's contents only to choose a kernel.
+    (transformer, "_detect_is_causal_mask", lambda mask, is_causal, size=None: is_causal is True),
+    *itertools.product((torch, torch.random), ("manual_seed", "set_rng_state"), [_refuse_seeding]),
+)

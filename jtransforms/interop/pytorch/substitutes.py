@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from jtransforms.core import access, trees
+from jtransforms.core import access, checks, dtypes, trees
 from jtransforms.core.convert import to_tensor
 from jtransforms.core.tensor import Tensor
+from jtransforms.interop.pytorch.experts import grouped_mm
 from jtransforms.interop.pytorch.tensors import torch_dtype, unsupported
+from jtransforms.nn.utils import pad_sequence
 from jtransforms.ops.joining import cat
 from jtransforms.ops.nn import recurrent
+from jtransforms.ops.random import samplers
 
 
 def _require_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
@@ -43,6 +46,34 @@ def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     others = [each for each in range(v.ndim) if each != dim]  # -1 stands for no dimension
     return v * (g / (v.norm(2, others, keepdim=True) if others else v.abs()))
+
+
+def _is_all_true(tensor: Tensor) -> Tensor:
+    """PyTorch asks this only to raise if not. For mapped or traced contents, raise in its place."""
+    if checks.is_known(value := access.peek(tensor)):
+        return tensor.all()
+    message = (
+        "functional_call: a check inside the module failed, such as that of a distribution's "
+        "arguments. Call it outside vmap and jit for PyTorch's own message."
+    )
+    checks.check(value, lambda holds: ~holds, ValueError, message)
+    return to_tensor(True)
+
+
+def _log_gamma(name: str, concentration: Tensor) -> Tensor:
+    wide = concentration.to(dtypes.from_numpy(dtypes.working_type(concentration.dtype.dtype)))
+    return samplers.log_gamma.draw(name, None, wide.shape, wide.dtype, wide)
+
+
+def _standard_gamma(concentration: Tensor) -> Tensor:
+    samples = _log_gamma("Gamma", concentration).exp().to(concentration.dtype)
+    return samples.clamp(min=torch.finfo(torch_dtype(samples.dtype)).tiny)
+
+
+def _dirichlet(concentration: Tensor) -> Tensor:
+    samples = _log_gamma("Dirichlet", concentration).softmax(-1).to(concentration.dtype)
+    info = torch.finfo(torch_dtype(samples.dtype))
+    return samples.clamp(info.tiny, 1 - info.eps / 2)
 
 
 def _places(batch_sizes: Tensor) -> np.ndarray[Any, Any]:
@@ -101,15 +132,23 @@ _members: Any = torch.Tensor
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     _members.__repr__: lambda tensor, tensor_contents=None: repr(tensor),
     _members.__reversed__: lambda tensor: tensor.flip(0) if tensor.ndim else tensor,
+    _members._is_all_true: _is_all_true,
+    _members.get_device: lambda tensor: -1,
     _members.grad_fn.__get__: _grad_fn,
     _members.requires_grad.__get__: _may_need_grad,
     _members.requires_grad.__set__: _require_grad,
     _members.requires_grad_: _require_grad,
     _members.type: _type,
-    torch._is_all_true: lambda tensor: tensor.all(),
+    torch._C._nn.pad_sequence: pad_sequence,
+    torch._grouped_mm: grouped_mm,
+    torch._is_all_true: _is_all_true,
     torch._is_any_true: lambda tensor: tensor.any(),
+    # The answer only permits a fused kernel of `TransformerEncoder`.
+    torch._nested_tensor_from_mask_left_aligned: lambda tensor, mask: False,
     torch._pack_padded_sequence: _pack,
     torch._pad_packed_sequence: _unpack,
+    torch._sample_dirichlet: _dirichlet,
+    torch._standard_gamma: _standard_gamma,
     torch._weight_norm: _weight_norm,
     **{
         getattr(torch, name): functools.partial(_recurrent, getattr(recurrent, name))

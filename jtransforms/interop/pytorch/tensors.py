@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
 from collections.abc import Callable
@@ -10,11 +11,13 @@ from typing import Any, ClassVar, NoReturn
 import jax
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jtransforms.core import access, convert, dtypes
+from jtransforms.core import access, checks, convert, dtypes, history
 from jtransforms.core.batching import VmapLevel
 from jtransforms.core.dtypes import DType
+from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import EAGER, is_tracing, state
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.transforms.staging import regions
@@ -38,15 +41,21 @@ class Proxy(torch.Tensor):
     """A `torch.Tensor` without data, which stands for one of ours while a module runs."""
 
     ours: Tensor
+    #: What it stands for instead, once PyTorch has used it outside a call.
+    plain: torch.Tensor | None = None
     #: Runs a PyTorch function that is called on a proxy.
     handler: ClassVar[Callable[..., Any]]
 
     @staticmethod
-    def __new__(cls: Any, ours: Tensor) -> Any:
+    def __new__(cls: Any, ours: Tensor, requires_grad: bool = False) -> Any:
         # Only PyTorch's argument parser reads this shape. A masked selection has none.
         shape = ours._layout.shape if type(ours) is Tensor else (1, 1)
         proxy = torch.Tensor._make_wrapper_subclass(
-            cls, shape, dtype=torch_dtype(ours.dtype), device=torch.device("cpu")
+            cls,
+            shape,
+            dtype=torch_dtype(ours.dtype),
+            device=torch.device("cpu"),
+            requires_grad=requires_grad,
         )
         vars(proxy)["ours"] = ours
         return proxy
@@ -56,20 +65,47 @@ class Proxy(torch.Tensor):
         return cls.handler(func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, *details: Any, **more: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # `Variable(x)` and `torch.Tensor(x)` arrive only here.
+        if func is torch.ops.aten.detach.default:
+            return Proxy(converted(args[0]).detach())
+        if func is torch.ops.aten.alias.default:
+            with grad_mode(torch.is_grad_enabled()):
+                return Proxy(converted(args[0])[...])
         unsupported(f"{func} from compiled code (TorchScript or C++)")
+
+    def __copy__(self) -> Any:
+        return Proxy(copy.copy(converted(self)))
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        return Proxy(copy.deepcopy(converted(self), memo))
 
     def jax(self) -> Any:
         """Tell `transformers`, by giving a JAX tracer, when it must not branch on contents."""
         if not is_tracing() and not any(isinstance(x, VmapLevel) for x in state.levels):
-            return self.ours.jax()
+            return converted(self).jax()
         tracers: list[Any] = []
         jax.eval_shape(lambda x: tracers.append(x), 0)
         return tracers[0]
 
 
+def is_trainable(array: Any) -> bool:
+    """Return whether an array is one of PyTorch's with `requires_grad` set, or stands for one."""
+    with torch._C.DisableTorchFunction():
+        return isinstance(array, torch.Tensor) and array.requires_grad
+
+
+def check_initialized(tensor: Any) -> None:
+    """Refuse a lazy module's placeholder, which a call would fill in."""
+    if torch.nn.parameter.is_lazy(tensor):
+        raise RuntimeError(
+            "a lazy module's parameter or buffer has no shape yet. Call the module once in PyTorch."
+        )
+
+
 def _on_host(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """Return a PyTorch tensor's elements, without a copy if they are on the CPU."""
+    check_initialized(tensor)
     with torch._C.DisableTorchFunction():
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             raise NotImplementedError(
@@ -123,18 +159,42 @@ def _mirror(tensor: torch.Tensor) -> Any:
 class Borrowed(threading.local):
     """The running module's private copies of the PyTorch tensors that it has used."""
 
-    #: By id, with the tensor that keeps the id in use. `None` while no module runs.
-    copies: dict[int, tuple[torch.Tensor, Tensor]] | None = None
+    #: By the id of their storage and then their own, with the tensor that keeps the ids in use.
+    #: `None` while no module runs.
+    copies: dict[int, dict[int, tuple[torch.Tensor, Tensor]]] | None = None
 
     def get(self, tensor: torch.Tensor) -> Tensor:
         """Return a tensor's copy. A compiled program reads the original afresh on each call."""
         assert self.copies is not None
-        if id(tensor) not in self.copies:
+        with torch._C.DisableTorchFunction():
+            place = tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
+        relatives = self.copies.setdefault(place, {})
+        for other, written in list(relatives.values()):
+            if other is not tensor and written._storage.version:
+                _follow_write(tensor, other, relatives)
+        if id(tensor) not in relatives:
             storage = _mirror(tensor)
             regions.observe(id(tensor), functools.partial(_mirror, tensor))
-            copy = wrap(access.contents(access.resolve(storage)), storage.layout.strides)
-            self.copies[id(tensor)] = tensor, copy
-        return self.copies[id(tensor)][1]
+            own = wrap(access.contents(access.resolve(storage)), storage.layout.strides)
+            relatives[id(tensor)] = tensor, own
+        return relatives[id(tensor)][1]
+
+
+def _follow_write(
+    tensor: torch.Tensor, other: torch.Tensor, relatives: dict[int, tuple[torch.Tensor, Tensor]]
+) -> None:
+    """Let a tensor see what was written to the copy of another on its storage, or refuse."""
+    known, written = relatives.get(id(tensor)), relatives[id(other)][1]
+    if known is not None and known[1]._storage is written._storage:
+        return
+    host, others = _on_host(tensor), _on_host(other)
+    if known is None and host.__array_interface__ == others.__array_interface__:
+        relatives[id(tensor)] = tensor, written.detach()  # as `Variable` and `Parameter` make it
+    elif np.shares_memory(host, others):
+        raise NotImplementedError(
+            f"functional_call: the module writes to a tensor of shape {others.shape} and uses one "
+            f"of shape {host.shape} that shares its memory. Pass both, as views of one of our tensors."
+        )
 
 
 borrowed = Borrowed()
@@ -143,5 +203,16 @@ borrowed = Borrowed()
 def converted(tensor: torch.Tensor) -> Tensor:
     """Return the tensor behind a proxy, or a copy of any other of PyTorch's tensors."""
     if isinstance(tensor, Proxy):
-        return tensor.ours
+        if tensor.plain is None:
+            return tensor.ours
+        tensor = tensor.plain
     return _copy(_on_host(tensor)) if borrowed.copies is None else borrowed.get(tensor)
+
+
+def settled(proxy: Proxy) -> torch.Tensor | None:
+    """Turn a proxy that outlived its call into plain data, unless a transform still needs it."""
+    if proxy.plain is None and type(proxy.ours) is Tensor:
+        value = access.read(proxy.ours)
+        if checks.is_known(value) and not history.is_tracked(value):
+            proxy.plain = from_dlpack(proxy.ours).to("cpu", torch_dtype(proxy.ours.dtype))
+    return proxy.plain
