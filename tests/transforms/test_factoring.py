@@ -120,6 +120,7 @@ USES = {
     "alternate": lambda g, f: rows(g.flip(0)[::2]).norm(dim=1),
     "written to": lambda g, f: rows(with_a_row_of_fives(g)).norm(dim=1),
     "against one": lambda g, f: joined(g) @ joined(g)[3].tanh(),
+    "preconditioned": lambda g, f: (g / (g[0].square() + g[1].square() + 1)).sum((1, 2)),
     "cosine": lambda g, f: F.cosine_similarity(rows(g), rows(g).mean(0, keepdim=True)),
     "from the mean": lambda g, f: rows(g - g.mean(0)).norm(dim=1),
     "joined kernel": lambda g, f: joined(g) @ joined(g).T,
@@ -211,6 +212,15 @@ def test_clipping_an_embedding_matches_a_numpy_loop(embed, is_tied, chunk_size):
     step = lambda w, tokens: clip(grad(loss), w, tokens, chunk_size)
     assert largest(step, table, tokens) < FULL / 4
     assert_close(compiled_on(step, table, tokens), sum(map(by_hand, tokens)))
+
+
+def test_one_row_for_each_example_stays_factored():
+    table, labels = normal(0, M, N), np.arange(B) % 5 - 2
+    step = lambda w, labels: clip(grad(lambda w, at: w[at].sin().sum()), w, labels)
+    want, slopes = np.zeros_like(table), np.cos(table[labels])
+    np.add.at(want, labels, slopes / np.linalg.norm(slopes, axis=1, keepdims=True))
+    assert largest(step, table, labels) < FULL / 4
+    assert_close(compiled_on(step, table, labels), want)
 
 
 def test_an_infinite_gradient_of_one_token_stays_in_its_row():

@@ -109,6 +109,16 @@ def random_program(seed):
             dims = jax.lax.ScatterDimensionNumbers((2,), (0, 1), (0, 1))
             return jax.lax.scatter_add(jnp.zeros((3, 4, 6)), index, b, dims, mode=mode)
 
+        def written():
+            """Write rows of `b` over zeros. Only a single row is the same as an addition."""
+            starts = rng.integers(6, size=3)
+            if xp is np:
+                corners = starts.clip(max=4 - b.shape[1])
+                gaps = [[(at, 4 - at - b.shape[1]), (0, 0)] for at in corners]
+                return np.stack([*map(np.pad, b, gaps)])
+            write = lambda rows, at: jax.lax.dynamic_update_slice(jnp.zeros((4, 6)), rows, (at, at))
+            return jax.vmap(write)(b, starts)
+
         def in_a_loop():
             if xp is np:
                 return np.einsum("btm,btn,b->bmn", a, b, [0.5, 1.5, 2.5])
@@ -150,7 +160,9 @@ def random_program(seed):
             contract,
             lambda x, y: contract(xp.asarray(rng.normal(size=x.shape)), x),
         ]
-        x = pick([lambda: xp.einsum("btm,btn->bmn", a, b), embedded, in_a_loop, added_up])()
+        x = pick(
+            [lambda: xp.einsum("btm,btn->bmn", a, b), embedded, written, in_a_loop, added_up]
+        )()
         y = pick(
             [lambda: xp.einsum("bm,bn->bmn", c, d), lambda: c[:, :, None] * d[:, None], embedded]
         )()

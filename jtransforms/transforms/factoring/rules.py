@@ -14,7 +14,7 @@ from jax import lax
 from jtransforms.transforms.factoring import factors, forms, terms
 from jtransforms.transforms.factoring.factors import Derived, Source
 from jtransforms.transforms.factoring.forms import Form, Sum
-from jtransforms.transforms.factoring.steps import GROWTH, Node, Step
+from jtransforms.transforms.factoring.steps import GROWTH, SCATTERS, Node, Step
 from jtransforms.transforms.factoring.steps import MOVES as MOVES
 from jtransforms.transforms.factoring.terms import Term, Unfactorable
 
@@ -56,7 +56,7 @@ def operands_of(step: Step) -> list[Node]:
 
     A scatter's indices and rows are always built, so they are left out too.
     """
-    if step.name == "scatter-add":
+    if step.name in SCATTERS:
         return step.operands[:1]
     inner = step.operands[0].step
     if inner is None or step.name not in ("square", "integer_pow") or _power(step) != 2:
@@ -214,30 +214,32 @@ def _columns(indices: Node) -> list[Term]:
     return [terms.reshape(part, tuple(shape)) for part in parts]
 
 
-@_rule("scatter-add")
-def _scatter_add(step: Step, table: Form) -> Form:
-    """Describe the addition of whole rows, as in the gradient of an embedding."""
-    (_, indices, updates), dims = step.operands, step.eqn.params["dimension_numbers"]
-    rows, shape, columns = terms.whole(updates), table.shape, _columns(indices)
-    scattered = [axis for axis in range(len(rows.axes)) if axis not in dims.update_window_dims]
-    indexed = dict(zip(dims.scatter_dims_to_operand_dims, columns, strict=True))
-    if set(indexed) != set(dims.inserted_window_dims) or indices.aval.dtype not in _INDEX_TYPES:
+@_rule(*SCATTERS)
+def _scatter(step: Step, table: Form) -> Form:
+    """Describe adding whole rows, as in an embedding's gradient, or writing them once over zeros."""
+    (old, indices, updates), dims = step.operands, step.eqn.params["dimension_numbers"]
+    if indices.aval.dtype not in _INDEX_TYPES:
         raise Unfactorable
+    rows, shape = terms.whole(updates), table.shape
+    scattered = [axis for axis in range(len(rows.axes)) if axis not in dims.update_window_dims]
+    absent = *dims.inserted_window_dims, *dims.operand_batching_dims
+    spanned = [axis for axis in range(len(shape)) if axis not in absent]
+    window = dict(zip(spanned, map(int, dims.update_window_dims), strict=True))
+    widths = [rows.shape[window[axis]] if axis in window else 1 for axis in range(len(shape))]
+    indexed = dict(zip(dims.scatter_dims_to_operand_dims, _columns(indices), strict=True))
     if step.eqn.params["mode"] != _MODES.CLIP:
-        lengths = tuple(shape[axis] for axis in indexed)
+        lengths = tuple(shape[axis] - widths[axis] + 1 for axis in indexed)
         inside = factors.Factor(Derived(_is_inside, (indices,), (lengths,)), tuple(scattered))
         axes = [(axis,) for axis in range(len(rows.axes))]
         rows = terms.mask(rows, terms.make([inside], axes, rows.shape))
-    batch = dict(zip(dims.operand_batching_dims, dims.scatter_indices_batching_dims, strict=True))
-    window = iter(dims.update_window_dims)
-    places = [
-        (indexed[axis], length)
-        if axis in indexed
-        else int(scattered[batch[axis]] if axis in batch else next(window))
-        for axis, length in enumerate(shape)
-    ]
-    added = Sum((terms.scatter(rows, places, scattered),))
-    if added.shape != shape:
+    batch = zip(dims.operand_batching_dims, dims.scatter_indices_batching_dims, strict=True)
+    places: dict[int, int | tuple[Term, int]] = {**window}
+    places |= {axis: scattered[other] for axis, other in batch}
+    places |= {axis: (x, shape[axis]) for axis, x in indexed.items() if widths[axis] == 1}
+    if len(places) < len(shape):
+        raise Unfactorable
+    added = Sum((terms.scatter(rows, [places[axis] for axis in sorted(places)], scattered),))
+    if added.shape != shape or (step.name == "scatter" and (added.can_cancel or not old.is_zero)):
         raise Unfactorable
     return _sum_of(table, added)
 
@@ -290,7 +292,8 @@ def _multiply(step: Step, x: Form, y: Form) -> Form:
 
 @_rule("div")
 def _divide(step: Step, x: Form, y: Form) -> Form:
-    return _multiply(step, x, Sum((terms.each_factor(_single(y), lax.reciprocal),)))
+    divisor = _single(built(step.operands[1]))
+    return _multiply(step, x, Sum((terms.each_factor(divisor, lax.reciprocal),)))
 
 
 @_rule("square", "integer_pow")

@@ -23,6 +23,7 @@ GROWTH = 2
 BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 #: Primitives that only move elements, and that XLA does for nothing.
 MOVES = frozenset(["broadcast_in_dim", "reshape", "squeeze", "transpose", "copy"])
+SCATTERS = "scatter-add", "scatter"
 
 
 @dataclass(eq=False, slots=True)
@@ -86,7 +87,7 @@ def is_large_product(eqn: JaxprEqn) -> bool:
 
     Adding rows to a table counts as one: a one-hot matrix times the rows.
     """
-    if eqn.primitive.name not in ("dot_general", "mul", "scatter-add"):
+    if eqn.primitive.name not in ("dot_general", "mul", *SCATTERS):
         return False
     size = size_of(eqn.outvars[0].aval)
     if size < SMALLEST:
