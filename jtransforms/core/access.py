@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
-
-import jax
 
 from jtransforms.core import chain as chains
 from jtransforms.core import (
     conditions,
-    constants,
     devices,
     donation,
     dtypes,
@@ -21,8 +19,9 @@ from jtransforms.core.batching import raise_escaped
 from jtransforms.core.chain import Chain
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.layout import Layout, overlaps_itself
-from jtransforms.core.materializing import materialize_p
-from jtransforms.core.primitive import Wrapper, innermost, is_concrete, shed, wrappers
+from jtransforms.core.materializing import read_in_full
+from jtransforms.core.meshes import has_many_devices
+from jtransforms.core.primitive import Wrapper, is_concrete, shed, wrappers
 from jtransforms.core.shapes import check_size
 from jtransforms.core.state import is_tracing, state
 from jtransforms.core.storage import Gate, Storage
@@ -161,16 +160,6 @@ def unless_faulted(old: Value, new: Value) -> Value:
 _PARTIAL = (views.window, views.diagonal, views.unfold, views.strided)
 
 
-def read_in_full(value: Value) -> Value:
-    """Keep a traced value from being computed while the buffer that it may come from is written."""
-    array, region = innermost(value), state.region
-    if constants.is_constant(array) or jax.default_backend() != "cpu" or state.recorder is not None:
-        return value
-    if region is not None and not history.is_tracked(value) and region.is_given_in_full(array):
-        return value
-    return materialize_p(value)
-
-
 def _chain_for_write(name: str, tensor: Tensor, storage: Storage, is_fill: bool) -> Chain:
     layout, chain = tensor._layout, tensor._chain
     if not any(step.overlapping for step in chain):
@@ -226,6 +215,8 @@ def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) 
         with donation.offered(old if storage.owned else None):
             storage.replace(chains.write_back(old, chain, value), owned=True)
         return
+    if chain is tensor._chain and _is_traced_needle(storage, layout, chain):
+        chain = chains.restride(storage.layout, layout, gather=True)
     storage.owned = False
     base = _through(gate, old)
     if any(step.view in _PARTIAL for step in chain):
@@ -257,6 +248,20 @@ def _is_needle(storage: Storage, layout: Layout, chain: Chain) -> bool:
     is_direct = len(chain) == 1 and chain[0].view is views.window
     is_small = layout.numel * 16 < storage.layout.numel
     return is_small and not is_direct and layout.strided and storage.can_donate
+
+
+def _is_traced_needle(storage: Storage, layout: Layout, chain: Chain) -> bool:
+    """Return whether a small write would make XLA copy the storage, if it ran the inverses."""
+    base = storage.layout
+    if len(chain) < 2 or not donation.is_large(base.nbytes) or not is_tracing():
+        return False
+    kinds = [step.view for step in chain if step.view not in (views.reshape, views.batch)]
+    is_direct = not any(view in _PARTIAL for view in kinds[1:])
+    is_flat = base.is_contiguous and layout.strided and layout.dtype is base.dtype
+    if is_direct or not is_flat or state.recorder is not None or has_many_devices():
+        return False
+    count = math.prod(layout.physical()[0])
+    return type(count) is int and 64 * count < base.numel
 
 
 def _store(

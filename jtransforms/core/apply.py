@@ -12,6 +12,7 @@ import numpy as np
 from jtransforms.core import access, dtypes, history, values
 from jtransforms.core.dtypes import DType
 from jtransforms.core.layout import preserved_strides
+from jtransforms.core.materializing import read_in_full
 from jtransforms.core.primitive import Primitive, is_concrete
 from jtransforms.core.promotion import combine_tiers, promote_types
 from jtransforms.core.state import is_tracing
@@ -123,6 +124,6 @@ class Update:
             index = values.cast(operands[self.droppable], dtypes.index_dtype())
             far = values.full(index.shape, int(np.iinfo(np.int32).max), index.dtype)
             operands[self.droppable] = access.unless_faulted(far, index)
-        operands[: self.droppable] = map(access.read_in_full, operands[: self.droppable])
+        operands[: self.droppable] = map(read_in_full, operands[: self.droppable])
         result = evaluate(self.op, (access.read(target), *operands), self.static)[0]
         access.write(target, result, name, is_guarded=is_guarded)

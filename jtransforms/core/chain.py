@@ -52,7 +52,8 @@ def _merge_windows(first: Step, second: Step) -> Step:
         step = earlier.step * cut.step if cut.size is not None and cut.size > 1 else 1
         merged[dim] = Cut(dim, cut.size, step), origin + start * earlier.step
     cuts, starts = zip(*(merged[dim] for dim in sorted(merged)), strict=True)
-    return Step(views.window, starts, {"cuts": cuts}, output_index=second.output_index)
+    output_index = first.output_index if second.output_index is None else second.output_index
+    return Step(views.window, starts, {"cuts": cuts}, output_index=output_index)
 
 
 def replay(base: Value, chain: Chain) -> Value:

@@ -132,7 +132,8 @@ def is_known(value: Value) -> bool:
 
 def to_host(value: Value, action: str, way_out: str) -> np.ndarray[Any, Any]:
     """Return `to_array` of a value, as a NumPy array."""
-    return np.asarray(to_array(value, action, way_out))
+    # Waiting raises if the array could not be computed. Reading such an array ends the process.
+    return np.asarray(jax.block_until_ready(to_array(value, action, way_out)))
 
 
 def to_array(value: Value, action: str, way_out: str) -> Value:

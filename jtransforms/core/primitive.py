@@ -116,6 +116,7 @@ class Primitive:
         multilinear: The result is linear in each operand on its own, like a product.
         differentiable: If false, the outputs are constants to `grad` and `jvp`.
         keeps_outputs: The `vjp` rule receives the outputs too, after the operands.
+        writes: The result is the first operand, with the second written or added into a part.
     """
 
     #: `rule(*pairs, **static)` gives a pair, a list of pairs, or `NotImplemented`.
@@ -138,6 +139,7 @@ class Primitive:
         multilinear: bool = False,
         differentiable: bool = True,
         keeps_outputs: bool = False,
+        writes: bool = False,
     ) -> None:
         self.name = name
         self.kernel = kernel
@@ -145,6 +147,7 @@ class Primitive:
         self.multilinear = multilinear
         self.differentiable = differentiable
         self.keeps_outputs = keeps_outputs
+        self.writes = writes
         #: Batched and differentiated forms of this primitive. They live as long as it does.
         self.derived: dict[Hashable, Any] = {}
         self._compiled: dict[Hashable, Callable[..., Any]] = {}

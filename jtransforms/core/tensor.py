@@ -11,6 +11,7 @@ from jtransforms.core.dtypes import DType
 from jtransforms.core.layout import Layout, dense_layout
 from jtransforms.core.methods import Methods
 from jtransforms.core.shapes import wrap_dim
+from jtransforms.core.state import state
 from jtransforms.core.storage import Gate, Storage
 from jtransforms.core.types import Shape, Size, Value
 
@@ -115,6 +116,8 @@ class Tensor(Methods):
     def stride(self, dim: builtins.int) -> builtins.int: ...
     def stride(self, dim: builtins.int | None = None) -> Shape | builtins.int:
         """Return the strides that PyTorch would have, or that of one dimension."""
+        if state.recorder is not None:
+            state.recorder.note_stride()
         return self._layout.strides if dim is None else _entry(self._layout.strides, dim)
 
     def __len__(self) -> builtins.int:

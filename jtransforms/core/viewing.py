@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from jtransforms.core import chain as chains
-from jtransforms.core import values, views
-from jtransforms.core.access import contents, is_differentiated, locate, resolve, settle
+from jtransforms.core import history, values, views
+from jtransforms.core.access import contents, is_differentiated, locate, read, resolve, settle
 from jtransforms.core.checks import check
 from jtransforms.core.guards import known_offset
 from jtransforms.core.layout import (
@@ -95,7 +95,7 @@ def capacity(tensor: Tensor) -> int:
 def storage_start(name: str, tensor: Tensor) -> int:
     """Return the storage offset of the first element that a tensor's storage really holds.
 
-    It is 0, except in the copy that a differentiated argument gets.
+    It is 0, except in the copy that a differentiated argument, or one of `make_fx`, gets.
     """
     start = locate(tensor).start()
     if start is None:
@@ -119,9 +119,23 @@ def detached(tensor: Tensor) -> Tensor:
     return _noted(handle(tensor._storage, tensor._layout, tensor._chain, gate, None, origin))
 
 
+def gate_with_history(tensor: Tensor, source: Tensor) -> Gate:
+    """Return a gate that shows `tensor`'s values with `source`'s history, if that has their shape."""
+    storage, layout, written = locate(tensor), tensor._layout, None
+    if layout.shape == source._layout.shape and history.may_be_tracked(old := read(source)):
+        old = values.cast(old, layout.dtype)
+        written = chains.write_back(history.detach(contents(storage)), tensor._chain, old)
+    return Gate(Storage(written, storage.layout))
+
+
+def is_rebindable(tensor: Tensor) -> bool:
+    """Return false for a tensor that a trace has merely captured."""
+    return not is_tracing() or bool(trace_state() == tensor._origin)
+
+
 def check_rebindable(name: str, tensor: Tensor) -> None:
-    """Refuse to change the metadata of a tensor that a trace has merely captured."""
-    if is_tracing() and trace_state() != tensor._origin:
+    """Refuse a change to a tensor's metadata that would happen only while tracing."""
+    if not is_rebindable(tensor):
         raise RuntimeError(
             f"{name}: cannot change the shape or strides of a captured tensor of shape "
             f"{tensor._layout.shape} while tracing. Pass it as an argument of jt.jit, or use the "

@@ -16,6 +16,7 @@ import numpy as np
 from jtransforms.core import access, dtypes, history
 from jtransforms.core.apply import apply, copied
 from jtransforms.core.layout import preserved_strides
+from jtransforms.core.materializing import read_in_full
 from jtransforms.core.operator import Operand
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.tensor import Tensor, wrap
@@ -54,7 +55,7 @@ def take_rows(tensor: Tensor, index: Value) -> Tensor:
 
 def put_rows(target: Tensor, rows: Tensor, index: Value) -> None:
     """Write along the first dimension. See `NOWHERE`."""
-    target.copy_(apply(put_rows_p, target, access.read_in_full(access.read(rows)), index))
+    target.copy_(apply(put_rows_p, target, read_in_full(access.read(rows)), index))
 
 
 def running_total(xp: Any, lengths: Any) -> Any:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jtransforms.core import access, values
-from jtransforms.core.materializing import gathered
+from jtransforms.core import values
+from jtransforms.core.materializing import gathered, read_in_full
 from jtransforms.core.primitive import primitive
 from jtransforms.core.state import is_tracing
 from jtransforms.core.types import Shape, Value
@@ -125,7 +125,7 @@ def _ends_of_runs(keys: jax.Array) -> jax.Array:
     return jnp.append(keys[1:] != keys[:-1], True)
 
 
-@primitive("put_at", linear=True)
+@primitive("put_at", linear=True, writes=True)
 def put_p(x: jax.Array, source: Any, *indices: jax.Array, at: Address, add: bool) -> jax.Array:
     """Write or add `source`, which broadcasts, to the part. Indices out of range are dropped."""
     scatter = _Scatter(x, indices, at)
@@ -160,7 +160,7 @@ def extreme(dtype: Any, *, highest: bool) -> Any:
     return math.inf if highest else -math.inf
 
 
-@primitive("reduce_at")
+@primitive("reduce_at", writes=True)
 def reduce_p(
     x: jax.Array, source: Any, *indices: jax.Array, at: Address, how: str, include_self: bool
 ) -> jax.Array:
@@ -191,7 +191,7 @@ def reduce_p(
 def source_for(indices: Sequence[Any], source: Value) -> Value:
     """Prepare a scatter's source. XLA makes a scatter of one row a slice update, perhaps in place."""
     is_one_row = all(size == 1 for index in indices for size in index.shape)
-    return access.read_in_full(source) if is_one_row and is_tracing() else source
+    return read_in_full(source) if is_one_row and is_tracing() else source
 
 
 def _take_vjp(operands: Any, cotangents: Any, wanted: Any, *, at: Address) -> tuple[Value]:

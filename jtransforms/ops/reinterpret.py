@@ -10,7 +10,7 @@ from jtransforms.core import dtypes, viewing, views
 from jtransforms.core.apply import copied
 from jtransforms.core.layout import preserved_strides
 from jtransforms.core.operator import attribute, operator
-from jtransforms.core.state import state
+from jtransforms.core.state import is_tracing, state
 from jtransforms.core.tags import INPLACE, POINTWISE, VIEW
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.view_kernels import Cut
@@ -63,14 +63,20 @@ def detach_(input: Tensor) -> Tensor:
 
 
 def _set_data(input: Tensor, data: Tensor) -> None:
-    if state.levels:
-        raise RuntimeError(
-            f"assigning to .data is not allowed inside {state.levels[-1].kind}. Use "
-            "tensor.data.copy_(value), or bind a new name."
-        )
     if not isinstance(data, Tensor):
         raise TypeError(f".data must be a tensor, got {type(data).__name__}")
-    viewing.rebind("assigning .data", input, data)
+    if type(data) is Tensor and data._storage is input._storage and data._layout is input._layout:
+        return  # `x.data -= y` ends by assigning the alias that it wrote to
+    if state.levels or not viewing.is_rebindable(input):
+        where = state.levels[-1].kind if state.levels else "a trace that captured the tensor"
+        raise RuntimeError(
+            f"assigning to .data is not allowed inside {where}. Use tensor.data.copy_(value), or "
+            "bind a new name."
+        )
+    if state.recorder is not None:
+        state.recorder.functionalize(keep_views=True)  # the assignment is no operator to spell
+    gate = viewing.gate_with_history(data, input) if is_tracing() else data._gate
+    viewing.rebind("assigning .data", input, data)._gate = gate
 
 
 @attribute("data", _set_data)

@@ -97,7 +97,7 @@ def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
     checks.check(
         first, lambda at: (at < -size) | (at + size * (at < 0) > size - length), IndexError, message
     )
-    return _piece(input, dim, wrap_index_p(first, size=size), length)
+    return _piece(input, dim, wrap_index_p(first, size=size, length=length), length)
 
 
 def slice_along(

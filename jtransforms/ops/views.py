@@ -298,8 +298,8 @@ def as_strided(
         if storage_offset < start and 0 not in shape:
             raise RuntimeError(
                 f"as_strided: storage offset {storage_offset} reaches outside a differentiated "
-                f"argument that begins at {start}. Pass the whole base, and slice it inside the "
-                "function."
+                f"argument, or one of make_fx, that begins at {start}. Pass the whole base, and "
+                "slice it inside the function."
             )
         layout = layout.but(offset=storage_offset - start, shifts=())
     if layout.strided:

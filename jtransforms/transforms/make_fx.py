@@ -87,6 +87,7 @@ class Graph:
     ) -> tuple[Source, list[str]]:
         recorders: list[Recorder] = []
         names: list[str] | None = None
+        homes = [(access.locate(x), x._layout) for x in examples]
 
         def traced(*arrays: Value) -> list[Value]:
             nonlocal names
@@ -94,6 +95,8 @@ class Graph:
             with Recorder(self._name) as recorder, grad_mode(True, floor=0):
                 recorders.append(recorder)
                 inputs = list(map(private_copy, examples, arrays))
+                for copy, home in zip(inputs, homes, strict=True):
+                    copy._storage.copied_from = home
                 before = [(x._storage, x._layout, x._gate) for x in inputs]
                 recorder.begin(inputs, hints)
                 args, kwargs = trees.unflatten(self._structure, _filled(self._inputs, inputs))
@@ -117,6 +120,7 @@ class Graph:
         closed = jax.make_jaxpr(traced)(*specs)
         (recorder,) = recorders
         self._needs_strides = recorder.depends_on_strides
+        self._offsets = {at: examples[at].storage_offset() for at in recorder.placed_inputs()}
         self._mutated = recorder.mutated
         self._captured = list(recorder.stand_ins)
         if names is not None and recorder.as_written is not None:
@@ -149,6 +153,7 @@ class Graph:
                     f"{self._name}: the graph was traced for {self._summary(traced)[0]}, but got "
                     f"{self._summary(given)[0]}. Call make_fx again with these arguments."
                 )
+        self._check_offsets(_tensors(leaves))
         self._check_aliasing(_tensors(leaves))
         results = self._forward(*_tensors(leaves))
         results = results if type(results) is tuple else [results]
@@ -161,6 +166,14 @@ class Graph:
         order = "contiguous" if leaf.is_contiguous else f"with strides {leaf.strides}"
         text = f"a tensor of shape {leaf.shape} and type {leaf.dtype}"
         return f"{text}, {order}" if self._needs_strides else text, None
+
+    def _check_offsets(self, inputs: list[Tensor]) -> None:
+        for position, traced in self._offsets.items():
+            if (given := inputs[position].storage_offset()) != traced:
+                raise RuntimeError(
+                    f"{self._name}: the graph was traced for a tensor at storage offset {traced}, "
+                    f"but got one at {given}. Call make_fx again with these arguments."
+                )
 
     def _check_aliasing(self, inputs: list[Tensor]) -> None:
         """Refuse to postpone a write that the function would have seen through another name."""

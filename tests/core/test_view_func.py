@@ -95,3 +95,7 @@ def test_output_index_and_chaining():
     assert (both(x).item(), both.get_symints()) == (3, [2, 4, 1, 1])
     with pytest.raises(RuntimeError, match="takes"):
         last.then(piece)
+
+
+def test_a_slice_of_one_output_keeps_its_index():
+    assert jt.zeros(4, 6).unbind()[2][1:].view_func().output_index == 2

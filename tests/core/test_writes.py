@@ -236,16 +236,100 @@ def test_a_compiled_copy_of_one_entry_reads_before_it_writes(compiler):
     assert_close(compiler(mirror)(jt.tensor(array), jt.tensor([1])), want)
 
 
+ONE_ROW_READS = {
+    "index vector": lambda y, i: y[i[None]],
+    "select": lambda y, i: y[i][None],
+    "narrow": lambda y, i: y.narrow(0, i, 1),
+    "embedding": lambda y, i: jt.nn.functional.embedding(i[None], y),
+    "unfold": lambda y, i: y[1:].unfold(0, 1, 8)[..., 0],
+}
+
+
 @pytest.mark.parametrize(("compiler", "grad"), [(jt.jit, jt.grad), (jax.jit, jax.grad)])
-@pytest.mark.parametrize("read", [lambda y, i: y[i], lambda y, i: jt.nn.functional.embedding(i, y)])
+@pytest.mark.parametrize("read", ONE_ROW_READS)
 def test_the_compiled_gradient_of_one_row_reads_before_it_writes(compiler, grad, read):
     def loss(x, weights, index):
         y = x.reshape(8, 4)
-        return ((y - read(y, index).flip(1)) * weights.cumsum(0)).sum()
+        return ((y - ONE_ROW_READS[read](y, index).flip(1)) * weights.cumsum(0)).sum()
 
     weights = np.arange(32, dtype=np.float32).reshape(8, 4)
     want = weights.cumsum(0)
     want[1] -= want.sum(0)[::-1]
     function = loss if grad is jt.grad else lambda *args: loss(*args).jax()
-    got = compiler(grad(function))(jt.ones(8, 1, 4), jt.tensor(weights), jt.tensor([1]))
+    got = compiler(grad(function))(jt.ones(8, 1, 4), jt.tensor(weights), jt.tensor(1))
     assert_close(got, want[:, None])
+
+
+@pytest.mark.parametrize("index", [1, [1]])
+def test_a_compiled_graph_reads_before_it_writes(index):
+    def mirror(x, index):
+        y = x.cumsum(0)
+        y[index] = y[index].flip(-1)
+        return y.reshape(8, 1, 4) * 1
+
+    array = np.arange(32, dtype=np.float32).reshape(8, 4)
+    want = array.cumsum(0)[:, None]
+    want[1] = want[1, :, ::-1]
+    arguments = jt.tensor(array), jt.tensor(index)
+    assert_close(jt.jit(jt.make_fx(jt.functionalize(mirror))(*arguments))(*arguments), want)
+
+
+SMALL_PARTS = {
+    "transposed": lambda x, i: x.swapaxes(0, 1)[:, i],
+    "stepped": lambda x, i: x[::2][i],
+    "of a layer": lambda x, i: x.reshape(4, -1, 8)[2][i],
+}
+
+
+@pytest.mark.parametrize("part", SMALL_PARTS)
+def test_a_small_compiled_write_through_large_views_needs_no_large_temporary(part):
+    def put(x, i, row):
+        SMALL_PARTS[part](x, i)[...] = row
+        return x
+
+    x, row = np.zeros((LARGE // 8, 8), np.float32), np.arange(8, dtype=np.float32)
+    compiled = jax.jit(jt.functionalize(put), donate_argnums=0).lower(x, 3, row).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes // 16
+    want = put(x.copy(), 3, row)
+    assert_close(jt.jit(put)(jt.tensor(x), jt.tensor(3), jt.tensor(row)), want)
+
+    slope = jt.grad(lambda row, i: (put(jt.tensor(x), i, row) * want).sum())
+    assert_close(
+        jt.jit(jt.vmap(slope, (None, 0)))(row, jt.tensor([3, 4])), np.stack([row, 0 * row])
+    )
+    target = jt.tensor(x)
+    with pytest.raises(IndexError):
+        jt.jit(put)(target, jt.tensor(LARGE), jt.tensor(row))
+    assert not target.any()
+
+
+def test_updating_data_in_place_works_under_transforms_and_keeps_compiled_functions():
+    p, traces = jt.ones(3), []
+    model = jt.jit(lambda v: traces.append(1) or p @ v)
+
+    def step(g):
+        p.data -= g
+
+    for update in (step, jt.jit(step), step):
+        update(jt.ones(3))
+        assert model(jt.ones(3)).item() == p.numpy().sum()
+    assert (p.tolist(), len(traces)) == ([-2, -2, -2], 1)
+
+    def halve(x):
+        x.data /= 2
+        return (x * x).sum()
+
+    assert jt.grad(halve)(jt.tensor([2.0, 4.0])).tolist() == [2, 4]
+
+
+@pytest.mark.parametrize(
+    "new", [lambda y: y.data * 2, lambda y: y * 2, lambda y: y.repeat(2, 1)[1] * 2]
+)
+@pytest.mark.parametrize("inner", [jt.functionalize, lambda f: jt.functionalize(jt.jit(f))])
+def test_assigning_data_under_jax_keeps_the_old_history(new, inner):
+    def loss(x):
+        y = x * 1
+        y.data = new(y)
+        return (y * y).sum()
+
+    assert jax.grad(inner(loss))(jnp.arange(3.0)).tolist() == [0, 4, 8]

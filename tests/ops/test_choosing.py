@@ -45,7 +45,7 @@ def test_masked_fill_refuses_what_it_cannot_store():
     x, mask = jt.ones(2, dtype=jt.float16), jt.tensor([True, False])
     with pytest.raises(RuntimeError, match="without overflow"):
         x.masked_fill_(mask, -1e9)
-    with pytest.raises(RuntimeError, match="Boolean mask"):
+    with pytest.raises(RuntimeError, match="mask of dtype bool"):
         x.masked_fill_(x, 0)
     assert x.masked_fill_(mask, -math.inf).tolist() == [-math.inf, 1]
 

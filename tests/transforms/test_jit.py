@@ -356,3 +356,13 @@ def test_one_list_passed_twice_stays_one_list():
         assert push(items, items).item() == 3
         assert [item.item() for item in items] == [1, 2]
         assert push([jt.ones(())], [jt.ones(())]).item() == 1
+
+
+def test_a_call_with_a_bad_index_leaves_later_calls_their_program():
+    tables = [jt.ones(4)]
+    look_up = jt.jit(lambda i: tables[0][i] * 1)
+    look_up(jt.tensor(1))
+    tables[0] = jt.zeros(4)
+    with pytest.raises(IndexError):
+        look_up(jt.tensor(9))
+    assert look_up(jt.tensor(1)).item() == 1

@@ -124,3 +124,31 @@ def test_arguments_unlike_the_examples_are_refused():
     for args in [(jt.ones(3), 1), (jt.ones(2, 2), 2), (jt.ones(2, 2).t(), 1), (jt.ones(2, 2),)]:
         with pytest.raises(RuntimeError, match="the graph"):
             graph(*args)
+
+
+def test_an_assignment_to_data_is_never_lost():
+    def inner(x):
+        y = x * 1
+        y.data = y * 2
+        return y + 1
+
+    def step(p):
+        p.data = p.data - 1
+
+    assert_close(jt.make_fx(inner)(jt.tensor(X))(jt.tensor(Y)), 2 * Y + 1)
+    with pytest.raises(NotImplementedError, match="input in place"):
+        jt.make_fx(step)(jt.tensor(X))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jt.functionalize])
+def test_a_graph_knows_the_offset_and_strides_that_its_function_asks_for(wrap):
+    x = jt.arange(24.0).reshape(4, 6)
+    inside = wrap(lambda r: r.as_strided((2,), (2,), r.storage_offset() + 1) * 1)
+    graph = jt.make_fx(inside)(x[1])
+    assert graph(x[1]).tolist() == [7, 9]
+    with pytest.raises(RuntimeError, match="at storage offset 6"):
+        graph(x[2])
+    with pytest.raises(RuntimeError, match="reaches outside"):
+        jt.make_fx(wrap(lambda r: r.as_strided((2,), (1,), 0)))(x[1])
+    with pytest.raises(RuntimeError, match="with strides"):
+        jt.make_fx(wrap(lambda r: r + r.stride(0)))(x[:, :4].clone())(x[:, :4])

@@ -14,8 +14,7 @@ from jax import lax
 from jtransforms.transforms.factoring import factors, forms, terms
 from jtransforms.transforms.factoring.factors import Derived, Source
 from jtransforms.transforms.factoring.forms import Form, Sum
-from jtransforms.transforms.factoring.steps import GROWTH, SCATTERS, Node, Step
-from jtransforms.transforms.factoring.steps import MOVES as MOVES
+from jtransforms.transforms.factoring.steps import GROWTH, MOVES, SCATTERS, Node, Step
 from jtransforms.transforms.factoring.terms import Term, Unfactorable
 
 #: A rule gets a step and the form of each operand, which for a built one is a single factor.

@@ -23,7 +23,9 @@ from jtransforms.transforms.staging import regions
 #: Whether these operators can give a view depends on the strides.
 _MAY_ALIAS = frozenset({"contiguous", "flatten", "ravel", "reshape", "reshape_as", "to", "view"})
 #: The result of these depends on the strides.
-_READS_STRIDES = frozenset({"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"})
+_READS_STRIDES = frozenset(
+    {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "stride"}
+)
 
 
 class Recorder(regions.Region):
@@ -63,6 +65,15 @@ class Recorder(regions.Region):
     def depends_on_strides(self) -> bool:
         """Whether inputs with other strides might have given another answer."""
         return bool(self._called & _READS_STRIDES or (self._writes and self._called & _MAY_ALIAS))
+
+    def note_stride(self) -> None:
+        """Note a call of `Tensor.stride`, which is no operator."""
+        if not self._is_inside_operator:
+            self._called.add("stride")
+
+    def placed_inputs(self) -> list[int]:
+        """Return the positions of the inputs whose storage offset the function has used."""
+        return [at for at in map(self._outside.get, self.starts) if isinstance(at, int)]
 
     def capture(self, outer: Storage) -> Value:
         """Return a tracer for a captured storage, so that its contents stay out of the graph."""

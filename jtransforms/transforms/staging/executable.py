@@ -15,8 +15,7 @@ from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.state import is_tracing
 from jtransforms.core.types import Value
 from jtransforms.transforms.factoring.rewrite import factored
-from jtransforms.transforms.factoring.rules import MOVES
-from jtransforms.transforms.factoring.steps import size_of
+from jtransforms.transforms.factoring.steps import MOVES, size_of
 from jtransforms.transforms.staging.inputs import Tracing
 
 # By default XLA starts everything on a CPU as early as it can, which keeps many temporaries alive

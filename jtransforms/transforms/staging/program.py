@@ -93,7 +93,7 @@ class Program:
         jax.make_jaxpr(enclosing)()
         self.captures = list(region.captures.values())
         self._guards = region.guards
-        self._preconditions = list(region.preconditions.values())
+        self.preconditions = list(region.preconditions.values())
         self._starts = [
             (position, region.starts[inner])
             for position, inner in enumerate(region.stand_ins.values())
@@ -174,7 +174,7 @@ class Program:
 
     def accepts(self, leaves: Sequence[Value]) -> bool:
         """Return whether a call's arrays pass the checks that the program leaves out."""
-        return not self._preconditions or all(each.holds(leaves) for each in self._preconditions)
+        return not self.preconditions or all(each.holds(leaves) for each in self.preconditions)
 
     def bind(self, inputs: Inputs) -> Bound | None:
         """Add the captured storages to a call's inputs, or return `None` if the trace does not fit."""
@@ -322,7 +322,9 @@ class Programs:
         if program.is_reusable:
             self.traces += 1
             earlier = self._by_key.pop(key, [])
-            self._by_key[key] = [program, *earlier[: self._MOST_VARIANTS - 1]]
+            variants = [program, *earlier[: self._MOST_VARIANTS - 1]]
+            # One that was traced for a bad index must not take the good calls.
+            self._by_key[key] = sorted(variants, key=lambda each: -len(each.preconditions))
             for oldest in list(self._by_key)[: -self._MOST_KEYS]:
                 self._by_key.pop(oldest, None)
         bound = program.bind(inputs)
