@@ -30,9 +30,15 @@ def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
 
 
 def get_total_norm(
-    tensors: Tensor | Iterable[Tensor], norm_type: float = 2.0, error_if_nonfinite: bool = False
+    tensors: Tensor | Iterable[Tensor],
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
 ) -> Tensor:
-    """Return the norm of the tensors' norms, without derivative history."""
+    """Return the norm of the tensors' norms, without derivative history.
+
+    `foreach` picks one of PyTorch's kernels. Here there is one, with the result of either.
+    """
     listed = [tensors] if isinstance(tensors, Tensor) else tensors
     norms = [tensor.detach().norm(float(norm_type)) for tensor in listed]
     total = stack(norms).norm(float(norm_type)) if norms else zeros(())
