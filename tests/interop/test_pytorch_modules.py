@@ -371,6 +371,15 @@ class Grouped(nn.Module):
 grouped = jt.jit(lambda *arguments: functional_call(Grouped(), {}, arguments))
 
 
+@pytest.mark.parametrize("shape", [(2, 2, 9, 8), (2, 9, 8), (1, 2, 9, 8, 4)])
+def test_fractional_max_pooling(shape):
+    rank, x = 3 if len(shape) == 5 else 2, normal(*shape).round()
+    samples = torch.rand(2, 2, rank, generator=torch.Generator().manual_seed(0))
+    layer = getattr(nn, f"FractionalMaxPool{rank}d")
+    module = layer((2, 3, 2)[:rank], (5, 4, 1)[:rank], None, True, samples)
+    assert_close(jt.jit(lambda x: functional_call(module, {}, x))(x), module(torch.tensor(x)))
+
+
 def test_a_compiled_module_runs_as_written():
     def backend(graph, inputs):
         raise AssertionError("nothing should be compiled")

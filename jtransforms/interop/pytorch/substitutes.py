@@ -19,6 +19,7 @@ from jtransforms.nn.utils import pad_sequence
 from jtransforms.ops.joining import cat
 from jtransforms.ops.nn import recurrent
 from jtransforms.ops.random import samplers
+from jtransforms.ops.ranges import arange
 
 
 def _require_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
@@ -74,6 +75,33 @@ def _dirichlet(concentration: Tensor) -> Tensor:
     samples = _log_gamma("Dirichlet", concentration).softmax(-1).to(concentration.dtype)
     info = torch.finfo(torch_dtype(samples.dtype))
     return samples.clamp(info.tiny, 1 - info.eps / 2)
+
+
+def _fractional_max_pool(
+    input: Tensor, kernel_size: Any, output_size: Any, samples: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Take the largest element of windows whose places `samples` sets, for each channel."""
+    rank = samples.shape[-1]
+    planes = input.shape[:-rank]
+    samples = samples[: planes[0] if len(planes) == 2 else 1].reshape(*planes, rank)
+    offsets = samples.flip(-1) if rank == 2 else samples  # PyTorch's order in two dimensions
+    widths, counts = (np.broadcast_to(sizes, rank).tolist() for sizes in (kernel_size, output_size))
+    places = input.new_zeros((*planes, 1, 1), dtype=dtypes.int64)
+    for size, width, count, offset in zip(
+        input.shape[-rank:], widths, counts, offsets.split(1, -1), strict=True
+    ):
+        if min(width, count) < 1 or count + width - 1 > size:
+            raise RuntimeError(
+                f"fractional_max_pool{rank}d: {count} windows of size {width} do not fit in {size}"
+            )
+        step = (size - width) / max(count - 1, 1)
+        starts = ((arange(count) + offset) * step).long() - (offset * step).long()
+        starts[..., -1] = size - width
+        along = starts[..., None, :, None, None] + arange(width)
+        places = (places[..., None, :, None] * size + along).flatten(-4, -3).flatten(-2)
+    windows = input.flatten(-rank).gather(-1, places.flatten(-2)).view_as(places)
+    values, chosen = windows.max(-1, keepdim=True)
+    return values.view(*planes, *counts), places.gather(-1, chosen).view(*planes, *counts)
 
 
 def _places(batch_sizes: Tensor) -> np.ndarray[Any, Any]:
@@ -139,6 +167,8 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     _members.requires_grad.__set__: _require_grad,
     _members.requires_grad_: _require_grad,
     _members.type: _type,
+    torch._C._nn.fractional_max_pool2d: _fractional_max_pool,
+    torch._C._nn.fractional_max_pool3d: _fractional_max_pool,
     torch._C._nn.pad_sequence: pad_sequence,
     torch._grouped_mm: grouped_mm,
     torch._is_all_true: _is_all_true,
