@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jtransforms.core import values
+from jtransforms.core.meshes import varying_alike
 from jtransforms.core.primitive import Primitive, as_tuple, freeze, has_derivative
 from jtransforms.core.subsets import Mask, chosen, merged, spread
 from jtransforms.core.types import Spec, Value
@@ -95,12 +96,13 @@ def _derived(
 
         def kernel(*args: Value) -> tuple[jax.Array, ...]:
             given = iter(args)
-            primals = [next(given) if spec is None else jnp.zeros(*spec) for spec in specs]
+            filled = [next(given) if spec is None else jnp.zeros(*spec) for spec in specs]
+            primals, seeds = varying_alike(filled, args[count:])
 
             def restricted(*varied: Value) -> tuple[jax.Array, ...]:
                 return chosen(as_tuple(forward(*merged(primals, inputs, varied))), outputs)
 
-            return differentiate(restricted, chosen(primals, inputs), args[count:])
+            return differentiate(restricted, chosen(primals, inputs), tuple(seeds))
 
         name = f"{op.name}{differentiate.__name__.removesuffix('_kernel')}"
         step = op.derived[key] = Primitive(name, kernel, linear=op.linear)

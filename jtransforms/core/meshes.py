@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, auto_axes, use_abstract_mesh
 
 from jtransforms.core.types import Shape, Value
@@ -86,6 +88,19 @@ def on_any_mesh(kernel: Callable[..., Any]) -> Callable[..., Any]:
             return auto_axes(kernel, axes=mesh.explicit_axes, out_sharding=specs)(*operands)
 
     return call
+
+
+def varying_alike(*groups: Sequence[Value]) -> Sequence[Sequence[Value]]:
+    """Inside `shard_map`, type every array as differing between devices wherever one of them does.
+
+    Otherwise JAX sums a replicated operand's gradient over the devices, and our own rules do not.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return groups
+    arrays = [x for group in groups for x in group if isinstance(x, jax.Array)]
+    true = functools.reduce(lax.bitwise_and, (lax.full_like(x, True, bool, ()) for x in arrays))
+    vary = lambda x: jnp.where(true, x, x) if isinstance(x, jax.Array) else x
+    return [list(map(vary, group)) for group in groups]
 
 
 def typed_as(array: Value, sharding: Any) -> Value:

@@ -135,7 +135,7 @@ def _unflatten(_: None, children: Any) -> Tensor:
     (leaf,) = children
     if type(leaf) is LiveLeaf:
         return wrap(leaf._value)
-    if isinstance(leaf, jax.Array) and not leaf.weak_type and dtypes.is_supported(leaf.dtype):
+    if isinstance(leaf, jax.Array) and dtypes.is_supported(leaf.dtype) and not leaf.weak_type:
         return wrap(leaf)
     parts: Any = None
     tensor = handle(parts, parts, origin=trace_state())

@@ -19,6 +19,7 @@ from jtransforms.core.batching import VmapLevel
 from jtransforms.core.devices import at_home, home_of
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
+from jtransforms.core.meshes import varying_alike
 from jtransforms.core.primitive import Wrapper, has_derivative, shed, top_level
 from jtransforms.core.pytree import LiveLeaf
 from jtransforms.core.subsets import Mask, chosen, merged, spread
@@ -128,7 +129,9 @@ def _recorded(level: GradLevel, function: Flat, operands: Sequence[Value]) -> li
         return _bind(function, inner)
     pullback = _Pullback(tuple(edge is not None for edge in edges), [], None, [])
 
-    def with_residuals(arrays: Sequence[Value]) -> list[Value]:
+    def with_residuals(given: Sequence[Value]) -> list[Value]:
+        (arrays,) = varying_alike(given)
+
         def split(varied: Sequence[Value]) -> tuple[list[Value], Sequence[Value]]:
             outputs = function(merged(arrays, pullback.wanted, varied))
             return list(filter(has_derivative, outputs)), outputs

@@ -143,6 +143,18 @@ def check_donation(mesh):
     expect(x, want, mesh, "batch")
 
 
+def check_gradients_inside_shard_map():
+    def mixed(w, x):
+        scaled = jt.call_jax(lambda w, x: w * x, w, x)
+        return (x @ w).square().sum() + (w + x).sin().sum() + scaled.square().sum()
+
+    own = lambda w, x: jt.grad(mixed)(jt.as_tensor(w), jt.as_tensor(x)).jax()[None]
+    specs = {"in_specs": (P(), P("batch")), "out_specs": P("batch")}
+    got = jax.jit(jax.shard_map(own, mesh=mesh_of(AxisType.Auto), **specs))(w := W[0], X)
+    rows = 2 * (X @ w)[:, None] * X + np.cos(w + X) + 2 * w * X**2
+    np.testing.assert_allclose(got, rows.reshape(4, 2, 6).sum(1), rtol=1e-4, atol=1e-5)
+
+
 def check_one_other_device():
     other = jax.devices()[1]
     x = jt.ones(2, device=other)
@@ -169,6 +181,7 @@ def on_four_devices():
     with jax.set_mesh(mixed):
         check_per_example_gradients(mixed, eagerly=False)
     check_one_other_device()
+    check_gradients_inside_shard_map()
     assert pickle.loads(pickle.dumps(spread(X, mesh, "batch"))).tolist() == X.tolist()
 
 

@@ -427,9 +427,20 @@ def test_effects_that_would_be_lost_are_refused():
     with pytest.raises(RuntimeError, match="lazy"):
         jt.as_tensor(lazy.weight)
     assert lazy.has_uninitialized_params()
-    with pytest.raises(NotImplementedError, match="jt.manual_seed"):
-        functional_call(Scaled(lambda x: torch.manual_seed(0)), {}, X)
     head, tail = base[:2], base[2:]
     assert_close(functional_call(Scaled(lambda x: head.add_(1) + tail), {}, X), np.float32([1, 1]))
     with pytest.raises(NotImplementedError, match="shares its memory"):
         functional_call(Scaled(lambda x: head.add_(1).sum() + base), {}, X)
+
+
+@pytest.mark.parametrize("compiler", [lambda f: f, jt.jit], ids=["eager", "jit"])
+def test_a_module_seeds_and_restores_the_generator_that_it_draws_from(compiler):
+    def fixed_noise(x):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(7)
+            return torch.randn(3)
+
+    module, before = Scaled(fixed_noise), jt.get_rng_state()
+    got = compiler(lambda x: functional_call(module, {}, x))(X)
+    assert jt.equal(jt.get_rng_state(), before)
+    assert_close(got, jt.randn(3, generator=jt.Generator().manual_seed(7)).numpy())

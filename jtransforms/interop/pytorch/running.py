@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch._functorch import apis
@@ -20,6 +19,7 @@ from jtransforms.core.state import state
 from jtransforms.core.tensor import Tensor
 from jtransforms.interop.pytorch.dispatch import Interception, run, unwrapped, wrapped
 from jtransforms.interop.pytorch.tensors import borrowed, unsupported
+from jtransforms.ops.random import generator
 from jtransforms.transforms import function_context
 from jtransforms.transforms.custom_function import Function
 from jtransforms.transforms.vmap import vmap
@@ -59,13 +59,6 @@ def _patch(stack: contextlib.ExitStack, owner: Any, name: str, replacement: Any)
 
     setattr(owner, name, chosen)
     stack.callback(setattr, owner, name, original)
-
-
-def _refuse_seeding(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(
-        "functional_call: the module seeds or restores PyTorch's generator, but its draws come "
-        "from ours. Call jt.manual_seed before it instead."
-    )
 
 
 def _vmap(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -153,6 +146,13 @@ def _counterpart(function: Any) -> type[Function]:
     return type(function.__name__, (Function,), members)
 
 
+#: A module's draws come from our generator, so that is the one that it seeds, saves and restores.
+_SEEDING: dict[str, Callable[..., Any]] = {
+    "manual_seed": generator.manual_seed,
+    "get_rng_state": lambda: wrapped(generator.get_rng_state()),
+    "set_rng_state": lambda new_state: generator.set_rng_state(unwrapped(new_state)),
+}
+
 #: What `__torch_function__` would not see.
 _PATCHES: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
     # `Function.apply` calls its base's, also when it was bound long ago.
@@ -162,5 +162,5 @@ _PATCHES: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
     (apis, "vmap_impl", _vmap),
     # `nn.Transformer` reads a mask's contents only to choose a kernel.
     (transformer, "_detect_is_causal_mask", lambda mask, is_causal, size=None: is_causal is True),
-    *itertools.product((torch, torch.random), ("manual_seed", "set_rng_state"), [_refuse_seeding]),
+    *((home, *entry) for home in (torch, torch.random) for entry in _SEEDING.items()),
 )
