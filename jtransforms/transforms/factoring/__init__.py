@@ -3,5 +3,5 @@
 `steps` flattens a jaxpr. `rules` describes each result that it can as one of `forms`, which are made
 of `terms`. `plan` weighs each reduction of such a form against the plain steps that it would spare,
 at the prices of `contraction`, and `running` runs what was chosen. `loops` lets a form leave a `scan`,
-and `rewrite` puts these together.
+`sums` squeezes the sums that remain, and `rewrite` puts these together.
 """

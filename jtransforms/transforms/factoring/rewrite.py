@@ -9,14 +9,21 @@ from typing import Any
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from jtransforms.transforms.factoring import loops, plan
+from jtransforms.transforms.factoring import loops, plan, sums
 from jtransforms.transforms.factoring.running import run
-from jtransforms.transforms.factoring.steps import BODIES, Step, bodies, flatten, has_large_product
+from jtransforms.transforms.factoring.steps import (
+    BODIES,
+    Step,
+    bodies,
+    flatten,
+    has_large_product,
+    with_bodies,
+)
 
 
 def factored(closed: Any) -> Callable[..., list[Any]]:
     """Return a closed jaxpr as a function, like `jaxpr_as_fun`, that avoids its large products."""
-    return _rewritten(closed) or jaxpr_as_fun(closed)
+    return _rewritten(closed) or jaxpr_as_fun(sums.squeezed_in(closed))
 
 
 def _rewritten(closed: Any) -> Callable[..., list[Any]] | None:
@@ -38,7 +45,7 @@ def _rewritten(closed: Any) -> Callable[..., list[Any]] | None:
 
 def _rewrite_bodies(step: Step) -> bool:
     """Rewrite the jaxprs that a call, a branch or a loop runs. Return whether any changed."""
-    old, key = bodies(step.eqn), BODIES[step.name]
+    old = bodies(step.eqn)
     functions = [None if body.effects else _rewritten(body) for body in old]
     if not any(functions):
         return False
@@ -48,6 +55,5 @@ def _rewrite_bodies(step: Step) -> bool:
     )
     if any(body.consts for body in new):  # the primitives take these as operands
         return False
-    held = new if isinstance(step.eqn.params[key], tuple) else new[0]
-    step.eqn = step.eqn.replace(params={**step.eqn.params, key: held})
+    step.eqn = with_bodies(step.eqn, new)
     return True

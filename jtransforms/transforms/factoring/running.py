@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.transforms.factoring import evaluation
+from jtransforms.transforms.factoring import evaluation, sums
 from jtransforms.transforms.factoring.factors import Reader
 from jtransforms.transforms.factoring.forms import Form
 from jtransforms.transforms.factoring.steps import Node, Step
@@ -50,7 +50,8 @@ def _compute(form: Form, read: Callable[[Node], Any], dtype: Any) -> jax.Array:
 
 
 def _bind(step: Step, operands: list[Any]) -> Any:
-    primitive = step.eqn.primitive
-    with step.eqn.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(step.eqn.params))
+    eqn = sums.squeezed(step.eqn)
+    primitive = eqn.primitive
+    with eqn.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
     return results if primitive.multiple_results else [results]

@@ -112,6 +112,14 @@ def bodies(eqn: JaxprEqn) -> tuple[Any, ...]:
     return held if isinstance(held, tuple) else (held,)
 
 
+def with_bodies(eqn: JaxprEqn, new: tuple[Any, ...]) -> JaxprEqn:
+    """Undo `bodies`."""
+    key = BODIES[eqn.primitive.name]
+    return eqn.replace(
+        params={**eqn.params, key: new if type(eqn.params[key]) is tuple else new[0]}
+    )
+
+
 def flatten(closed: Any) -> tuple[list[Node], list[Step], list[Node]]:
     """Return the inputs, the live steps and the outputs, with calls on large arrays inlined."""
     steps: list[Step] = []
