@@ -112,7 +112,7 @@ def bodies(eqn: JaxprEqn) -> tuple[Any, ...]:
     return held if isinstance(held, tuple) else (held,)
 
 
-def with_bodies(eqn: JaxprEqn, new: tuple[Any, ...]) -> JaxprEqn:
+def with_bodies(eqn: JaxprEqn, new: tuple[Any, ...]) -> Any:
     """Undo `bodies`."""
     key = BODIES[eqn.primitive.name]
     return eqn.replace(

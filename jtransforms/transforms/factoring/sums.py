@@ -28,7 +28,7 @@ def _squeezed_sum(x: jax.Array, axes: Shape, shape: Shape) -> jax.Array:
     return lax.reshape(lax.reduce_sum(squeezed, [kept.index(a) for a in axes if a in kept]), shape)
 
 
-def squeezed(eqn: JaxprEqn) -> JaxprEqn:
+def squeezed(eqn: JaxprEqn) -> Any:
     """Return an equation whose large sums have no dimension of size 1, also in the jaxprs it runs."""
     if eqn.primitive.name in BODIES:
         old = bodies(eqn)
