@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-ROUNDS, SECONDS_A_TURN = 5, 0.15
+FEWEST_ROUNDS, SECONDS_A_RACE, SECONDS_A_TURN = 5, 12, 0.15
 
 
 def check(got, want, who):
@@ -35,7 +35,9 @@ def _turn(run, calls):
 
 def seconds(runs, calls=1):
     """Return each contestant's median time a call. They take turns, so that noise hits all alike."""
-    rounds = [{who: _turn(run, calls) for who, run in runs.items()} for _ in range(ROUNDS)]
+    rounds, end = [], time.perf_counter() + SECONDS_A_RACE
+    while len(rounds) < FEWEST_ROUNDS or time.perf_counter() < end:
+        rounds.append({who: _turn(run, calls) for who, run in runs.items()})
     return {who: statistics.median(each[who] for each in rounds) for who in runs}
 
 
