@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import random
 import re
 import statistics
 import time
@@ -37,7 +38,9 @@ def seconds(runs, calls=1):
     """Return each contestant's median time a call. They take turns, so that noise hits all alike."""
     rounds, end = [], time.perf_counter() + SECONDS_A_RACE
     while len(rounds) < FEWEST_ROUNDS or time.perf_counter() < end:
-        rounds.append({who: _turn(run, calls) for who, run in runs.items()})
+        # Whoever follows PyTorch shares the cores with its threads, which spin for a while.
+        order = random.Random(len(rounds)).sample(list(runs), len(runs))
+        rounds.append({who: _turn(runs[who], calls) for who in order})
     return {who: statistics.median(each[who] for each in rounds) for who in runs}
 
 
