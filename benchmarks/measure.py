@@ -38,7 +38,7 @@ def seconds(runs, calls=1):
     """Return each contestant's median time a call. They take turns, so that noise hits all alike."""
     rounds, end = [], time.perf_counter() + SECONDS_A_RACE
     while len(rounds) < FEWEST_ROUNDS or time.perf_counter() < end:
-        # Whoever follows PyTorch shares the cores with its threads, which spin for a while.
+        # So that nobody always inherits the same contestant's caches and spinning threads.
         order = random.Random(len(rounds)).sample(list(runs), len(runs))
         rounds.append({who: _turn(runs[who], calls) for who in order})
     return {who: statistics.median(each[who] for each in rounds) for who in runs}
