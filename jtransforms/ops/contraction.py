@@ -25,18 +25,20 @@ def precision() -> jax.lax.Precision | None:
 @primitive("contract", multilinear=True)
 def contract_p(x: jax.Array, y: jax.Array, *, summed: DimPairs, batch: DimPairs) -> jax.Array:
     """The result has the batch dimensions, then the rest of `x`'s, then the rest of `y`'s."""
-    is_stack_of_rows = y.ndim > 2 and not batch[1] and summed[1] == (y.ndim - 1,)
-    if is_stack_of_rows and jax.default_backend() == "cpu" and not has_many_devices():
-        # XLA reads one matrix of rows in place, but copies a stack of them to transpose it.
-        rows = y.reshape(math.prod(y.shape[:-1]), y.shape[-1])
-        product = jax.lax.dot_general(x, rows, ((summed[0], (1,)), batch), precision=precision())
-        return product.reshape(*product.shape[:-1], *y.shape[:-1])
-    rest = [x.shape[dim] for dim in free_dims(x.ndim, summed[0], batch[0])]
-    is_row = not batch[0] and y.ndim == 2 and summed[1] == (1,) and all(n == 1 for n in rest)
-    if is_row and jax.default_backend() == "cpu" and not has_many_devices():
-        # A layer applied to one example. With the matrix second, XLA can take four times as long.
-        product = jax.lax.dot_general(y, x, (summed[::-1], batch), precision=precision())
-        return product.reshape(*rest, y.shape[0])
+    has_rows = not batch[1] and summed[1] == (y.ndim - 1,)
+    if has_rows and jax.default_backend() == "cpu" and not has_many_devices():
+        rest = [x.shape[dim] for dim in free_dims(x.ndim, summed[0], batch[0])]
+        if y.ndim > 2:
+            # XLA reads one matrix of rows in place, but copies a stack of them to transpose it.
+            rows = y.reshape(math.prod(y.shape[:-1]), y.shape[-1])
+            product = jax.lax.dot_general(
+                x, rows, ((summed[0], (1,)), batch), precision=precision()
+            )
+            return product.reshape(*rest, *y.shape[:-1])
+        if y.ndim == 2 and all(n == 1 for n in rest):
+            # A layer applied to one example. With the matrix second, XLA can take four times as long.
+            product = jax.lax.dot_general(y, x, (summed[::-1], batch), precision=precision())
+            return product.reshape(*rest, y.shape[0])
     return jax.lax.dot_general(x, y, (summed, batch), precision=precision())
 
 

@@ -62,7 +62,7 @@ def _is_all_true(tensor: Tensor) -> Tensor:
 
 
 def _log_gamma(name: str, concentration: Tensor) -> Tensor:
-    wide = concentration.to(dtypes.from_numpy(dtypes.working_type(concentration.dtype.dtype)))
+    wide = concentration.to(dtypes.opmath(concentration.dtype))
     return samplers.log_gamma.draw(name, None, wide.shape, wide.dtype, wide)
 
 
