@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs, in .venv-<extra>.
 PYTHON ?= python3
 
-.PHONY: demo test lint stubs conformance notebooks bench
+.PHONY: demo test lint stubs conformance numerics notebooks bench
 .PRECIOUS: .venv-%/.ready
 
 .venv-%/.ready: pyproject.toml
@@ -17,6 +17,9 @@ test: .venv-tests/.ready
 
 conformance: .venv-tests/.ready
 	.venv-tests/bin/python -m tools.conformance --write docs/operators.md
+
+numerics: .venv-tests/.ready
+	.venv-tests/bin/python -m tools.numerics
 
 notebooks: .venv-tests/.ready
 	.venv-tests/bin/pip install --quiet --editable '.[notebooks]'

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jtransforms.core import convert
@@ -69,9 +68,7 @@ def _on_host(actual: Any, expected: Any) -> tuple[list[np.ndarray[Any, Any]], li
             kinds = " and ".join(type(item).__name__ for item in pair)
             raise TypeError(f"assert_close cannot compare {kinds}")
         arrays.append(np.asarray(tensor if is_numpy else tensor.numpy(force=True)))
-    # Beside a tensor, NumPy data counts as the type that it would have as a tensor.
-    native = (np.dtype(array.dtype.name) for array in arrays)
-    return arrays, [jax.dtypes.canonicalize_dtype(dtype).name for dtype in native]
+    return arrays, [array.dtype.name for array in arrays]
 
 
 def _differences(

@@ -13,7 +13,13 @@ from jtransforms.core.batching import Pair, batched_at
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.rebatch import with_bdim_at
 from jtransforms.nested.blocks import TABLES, block_pairs_p
-from jtransforms.nested.kernels import put_rows_p, reduce_rows_p, scan_rows_p, take_rows_p
+from jtransforms.nested.kernels import (
+    put_rows_p,
+    reduce_rows_p,
+    repeat_rows_p,
+    scan_rows_p,
+    take_rows_p,
+)
 from jtransforms.nested.projection import MATRIX_PRODUCT, project_p, transpose_apart_p
 from jtransforms.ops.contraction import contract_p
 
@@ -27,7 +33,7 @@ def _along_rows(op: Primitive, x: Pair, owners: Pair, **static: Any) -> Any:
     return Pair(op(with_bdim_at(x, 1, batch_size(x)), owners.value, **static), 1)
 
 
-for _op in (reduce_rows_p, scan_rows_p):
+for _op in (reduce_rows_p, repeat_rows_p, scan_rows_p):
     _op.batch_rule = functools.partial(_along_rows, _op)
 
 

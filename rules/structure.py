@@ -7,7 +7,6 @@ from typing import Any
 from jtransforms.core import conditions, values
 from jtransforms.core import view_kernels as kernels
 from jtransforms.core.batching import Pair
-from jtransforms.core.materializing import materialize_p
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.rebatch import with_bdim_at
 from jtransforms.core.types import Shape
@@ -16,7 +15,7 @@ from jtransforms.core.view_kernels import Cut
 from . import families
 from .helpers import batch_rule, batch_size, bdim_to_front, ensure_bdim, pad_to_rank, skip_bdim
 
-families.unary(values.cast_p, values.conj_p, kernels.negate_p, materialize_p, kernels.as_real_p)
+families.unary(values.cast_p, values.conj_p, kernels.negate_p, kernels.as_real_p)
 families.pointwise(kernels.shift_offset_p, conditions.select_p)
 families.variadic_bdims(kernels.as_complex_p)
 families.along_dims(values.concatenate_p, kernels.unfold_p, kernels.unfold_scatter_p)

@@ -29,13 +29,6 @@ def _release_compiled_kernels():
     jax.clear_caches()
 
 
-@pytest.fixture
-def x64():
-    """Run a test in JAX's 64-bit mode."""
-    with jax.enable_x64(True):
-        yield
-
-
 @pytest.fixture(params=[False, True], ids=["32-bit", "64-bit"])
 def both_widths(request):
     """Run a test in each of JAX's modes."""

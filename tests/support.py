@@ -9,6 +9,8 @@ import pytest
 
 import jtransforms as jt
 from jtransforms.core import trees
+from jtransforms.xla import sealing
+from tools.examples import another
 
 
 def require(name):
@@ -69,14 +71,11 @@ def _pullback(xp, function, arrays):
 
 
 def check_vmap(function, *arrays, tol=1e-5, in_dims=None):
-    """Check `vmap` of `function(jt, *tensors)` against a loop over two examples."""
+    """Check `vmap` of `function(jt, *tensors)` against a loop over two examples that differ."""
     in_dims = in_dims or (-1,) * len(arrays)
-    pairs = [(a, np.asarray(a * 0.75, a.dtype) if a.dtype.kind in "fc" else a) for a in arrays]
+    pairs = [(a, a if dim is None else another(a)) for a, dim in zip(arrays, in_dims, strict=True)]
     columns = list(zip(pairs, in_dims, strict=True))
-    loop = [
-        leaves(function(jt, *(jt.tensor(p[0 if dim is None else i]) for p, dim in columns)))
-        for i in range(2)
-    ]
+    loop = [leaves(function(jt, *map(jt.tensor, example))) for example in zip(*pairs, strict=True)]
     batch = [jt.tensor(p[0] if dim is None else np.stack(p, dim)) for p, dim in columns]
     mapped = jt.vmap(lambda *xs: function(jt, *xs), tuple(in_dims))(*batch)
     assert_close(mapped, [np.stack(outputs) for outputs in zip(*loop, strict=True)], tol)
@@ -89,8 +88,7 @@ def check_op(function, *arrays, tol=1e-5, grad=True, vmap=True, in_dims=None):
     got = function(jt, *map(jt.tensor, arrays))
     want = function(torch, *map(torch.tensor, arrays))
     assert_close(got, want, tol)
-    expected = [jax.dtypes.canonicalize_dtype(x.dtype) for x in leaves(want)]
-    assert [jax.dtypes.canonicalize_dtype(x.dtype) for x in leaves(got)] == expected
+    assert [x.dtype for x in leaves(got)] == [x.dtype for x in leaves(want)]
     assert all(
         isinstance(leaf, jt.Tensor) for leaf in trees.flatten(got)[0] if hasattr(leaf, "shape")
     )
@@ -98,3 +96,9 @@ def check_op(function, *arrays, tol=1e-5, grad=True, vmap=True, in_dims=None):
         assert_close(_pullback(jt, function, arrays), _pullback(torch, function, arrays), 10 * tol)
     if vmap and arrays:
         check_vmap(function, *arrays, tol=10 * tol, in_dims=in_dims)
+
+
+def equations_of(function, *arrays):
+    """Return the JAX equations that our kernels add to a compiled program."""
+    with jax.enable_x64(True):
+        return sealing.traced(function, *arrays)[0].eqns

@@ -2,10 +2,14 @@
 
 import importlib
 
+import numpy as np
 import pytest
 
 import jtransforms as jt
 import support
+from jtransforms.core.batching import Pair
+from jtransforms.core.view_kernels import Cut, window_p
+from jtransforms.ops.index_kernels import take_p
 
 # One or two of each family.
 SLICE = [
@@ -76,3 +80,18 @@ def test_command_writes_the_table(conformance, tmp_path):
     page = tmp_path / "operators.md"
     assert conformance.main(["t", "--samples=1", "--jobs=1", f"--write={page}"]) == 0
     assert "| `jt`, `Tensor` | passes | 1 | `t` |" in page.read_text()
+
+
+def test_both_vmap_checks_catch_a_rule_that_reads_only_the_first_example(conformance, monkeypatch):
+    right = take_p.batch_rule
+
+    def first_indices_for_all(x, *indices, at):
+        if x.bdim is not None:
+            cut = lambda i: window_p(i.value, 0, cuts=(Cut(i.bdim, None),))
+            indices = [i if i.bdim is None else Pair(cut(i), None) for i in indices]
+        return right(x, *indices, at=at)
+
+    monkeypatch.setattr(take_p, "batch_rule", first_indices_for_all)
+    with pytest.raises(AssertionError):
+        support.check_vmap(lambda xp, x, i: x.gather(0, i), support.normal(3), np.array([2, 0]))
+    assert "vmap" in conformance.opinfo.check_operator("gather", 12, checks=["vmap"]).wrong

@@ -24,7 +24,7 @@ from support import assert_close, check_op, normal
         ("sinc", [-2.5, 0, 0.1, 1]),
     ],
 )
-def test_special_functions_match_pytorch(name, points, x64):
+def test_special_functions_match_pytorch(name, points):
     check_op(lambda xp, x: getattr(xp.special, name)(x), np.float64(points), tol=1e-7, vmap=False)
 
 

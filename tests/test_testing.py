@@ -36,7 +36,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_verdict_is_pytorchs(torch, x64, case):
+def test_verdict_is_pytorchs(torch, case):
     def verdict(xp):
         actual, expected, options = case(xp.tensor)
         try:
@@ -50,7 +50,7 @@ def test_verdict_is_pytorchs(torch, x64, case):
 def test_tensors_compare_with_numpy_and_jax_arrays():
     x = jt.tensor(np.array([0.1, 0.2]))
     assert_close(x, np.array([0.1, 0.2], ">f8"))
-    assert_close(jnp.array([0.1, 0.2]), x)
+    assert_close(jnp.array([0.1, 0.2]), x.float())
 
 
 def test_message_says_where_and_by_how_much():

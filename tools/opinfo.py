@@ -14,6 +14,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import jtransforms as jt
+from tools.examples import another
 
 #: The table lists the first two arguments of these in the other order.
 SWAPPED = {
@@ -26,6 +27,17 @@ SWAPPED = {
 }
 #: These write into an operand, which examples therefore cannot share.
 WRITERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag", "_")
+#: These take operands with a structure that PyTorch does not check, such as sorted or triangular.
+STRUCTURED = (
+    "linalg",
+    "cholesky",
+    "lu_",
+    "ormqr",
+    "searchsorted",
+    "bucketize",
+    "embedding_bag",
+    "unpool",
+)
 #: PyTorch leaves memory uninitialised here, so only shapes and dtypes are compared.
 UNINITIALISED = ("empty", "new_empty", "resize_")
 #: These results are unique only up to sign, phase or order. The part that is unique is compared.
@@ -83,7 +95,7 @@ def compare(got, want, *, values=True):
             if ours.dtype != object:
                 raise Mismatch("got a result, want None")
             continue
-        dtypes = [jax.dtypes.canonicalize_dtype(x.dtype) for x in (ours, theirs)]
+        dtypes = ours.dtype, theirs.dtype
         if ours.shape != theirs.shape or dtypes[0] != dtypes[1]:
             raise Mismatch(f"got {dtypes[0]}{ours.shape}, want {dtypes[1]}{theirs.shape}")
         if theirs.dtype.kind in "biu":
@@ -218,6 +230,13 @@ def _is_inexact(x):
     return isinstance(x, (torch.Tensor, jt.Tensor)) and (x.is_floating_point() or x.is_complex())
 
 
+def _second(call, x):
+    """Return a second example's operand: other values, in another order unless that has a meaning."""
+    if any(word in call.op.name for word in STRUCTURED):
+        return x * 0.75 if _is_inexact(x) else x
+    return torch.tensor(another(to_numpy(x)))
+
+
 def check_vmap(call, rng):
     """A batch of two, on any operands and either end, must equal a loop in PyTorch."""
     if not call.tensors or not call.is_repeatable:
@@ -227,7 +246,7 @@ def check_vmap(call, rng):
     dims = [rng.choice([*shared, 0, 0 if by_strides else x.dim()]) for x in call.tensors]
     dims[rng.randrange(len(dims))] = 0
     pairs = [
-        (x, x * 0.75 if dim is not None and _is_inexact(x) else x)
+        (x, x if dim is None else _second(call, x))
         for x, dim in zip(call.tensors, dims, strict=True)
     ]
     with reference():
@@ -357,8 +376,7 @@ def check_operator(name, samples=4, seed=0, checks=CHECKS):
             if kind not in checks or kind in outcome.wrong:
                 continue
             try:
-                with jax.enable_x64(kind != "32-bit"):
-                    check(Call(op, sample), own)
+                check(Call(op, sample), own)
                 outcome.passed.add(kind)
             except NoReference:
                 pass

@@ -19,15 +19,15 @@ from jtransforms.core.batching import raise_escaped
 from jtransforms.core.chain import Chain
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.layout import Layout, overlaps_itself
-from jtransforms.core.materializing import read_in_full
 from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.primitive import Wrapper, is_concrete, shed, wrappers
 from jtransforms.core.shapes import check_size
-from jtransforms.core.state import is_tracing, state
+from jtransforms.core.state import state
 from jtransforms.core.storage import Gate, Storage
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import NUMBER_TYPES, Value
 from jtransforms.core.view_kernels import keep_if_faulted_p
+from jtransforms.xla.tracing import is_tracing
 
 
 def settle(tensor: Tensor) -> None:
@@ -219,8 +219,6 @@ def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) 
         chain = chains.restride(storage.layout, layout, gather=True)
     storage.owned = False
     base = _through(gate, old)
-    if any(step.view in _PARTIAL for step in chain):
-        value = read_in_full(value)
     if is_fill and not chain:
         value = devices.full_at(devices.home_of(old), shape, value, layout.dtype)
     value = values.conform(value, shape, layout.dtype)

@@ -7,17 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import numpy as np
 
 from jtransforms.core import access, dtypes, history, values
 from jtransforms.core.dtypes import DType
 from jtransforms.core.layout import preserved_strides
-from jtransforms.core.materializing import read_in_full
 from jtransforms.core.primitive import Primitive, is_concrete
 from jtransforms.core.promotion import combine_tiers, promote_types
-from jtransforms.core.state import is_tracing
 from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Shape, Value
+from jtransforms.core.types import FAR, Shape, Value
+from jtransforms.xla.tracing import is_tracing, x64
 
 
 def result_type(*operands: Any) -> DType:
@@ -39,7 +37,8 @@ def explain(op: Primitive, operands: Sequence[Value], static: dict[str, Any]) ->
     """If a kernel refuses one example of these operands, raise that error in logical shapes."""
     specs = [jax.ShapeDtypeStruct(v.shape, v.dtype) if hasattr(v, "shape") else v for v in operands]
     try:
-        jax.eval_shape(op.specialized(static), *specs)
+        with x64():
+            jax.eval_shape(op.specialized(static), *specs)
     except (TypeError, ValueError, IndexError) as error:
         given = ", ".join(f"{v.dtype}{list(v.shape)}" for v in operands if hasattr(v, "shape"))
         raise RuntimeError(f"{op.name}: {str(error).rstrip('.')}. The operands: {given}") from None
@@ -121,9 +120,8 @@ class Update:
             return
         is_guarded = self.droppable is not None and access.is_faultable(storage)
         if self.droppable is not None and is_guarded:
-            index = values.cast(operands[self.droppable], dtypes.index_dtype())
-            far = values.full(index.shape, int(np.iinfo(np.int32).max), index.dtype)
+            index = values.cast(operands[self.droppable], dtypes.int64)
+            far = values.full(index.shape, FAR, index.dtype)
             operands[self.droppable] = access.unless_faulted(far, index)
-        operands[: self.droppable] = map(read_in_full, operands[: self.droppable])
         result = evaluate(self.op, (access.read(target), *operands), self.static)[0]
         access.write(target, result, name, is_guarded=is_guarded)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Self
 
 import jax
@@ -69,6 +70,11 @@ class GradLevel(DifferentiatingLevel):
 
     kind = "grad"
     obeys_no_grad = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: The views taken under this level, by id, if it began under `no_grad`.
+        self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def __enter__(self) -> Self:
         self._outer_mode = state.grad_enabled, state.grad_floor

@@ -10,6 +10,7 @@ import jax
 from jtransforms.core.primitive import Primitive, Wrapper, freeze, wrappers
 from jtransforms.core.state import Level
 from jtransforms.core.types import Shape, Value
+from jtransforms.xla.tracing import x64
 
 
 class Pair(NamedTuple):
@@ -89,8 +90,9 @@ class VmapLevel(Level):
 
     def example_indices(self) -> Value:
         """Return each example's position in the batch, as a 0-d value."""
-        indices = jax.lax.iota("int32", self.size)
-        return BatchedTensor(indices if self.first is None else indices + self.first, self, 0)
+        with x64():
+            indices = jax.lax.iota("int64", self.size)
+            return BatchedTensor(indices if self.first is None else indices + self.first, self, 0)
 
     def unwrap(self, value: Value) -> Pair:
         """Take this level's wrapper off a value, if it is the outermost one."""

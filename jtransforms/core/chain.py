@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from jtransforms.core import values, views
-from jtransforms.core.kernel_cache import bounded_jit
 from jtransforms.core.layout import Layout, dense_layout, extent, memory_order, overlaps_itself
 from jtransforms.core.primitive import Wrapper
 from jtransforms.core.rebatch import remove_batch
@@ -20,6 +19,7 @@ from jtransforms.core.state import state
 from jtransforms.core.types import Shape, Value
 from jtransforms.core.view_kernels import Cut, strided_p, strided_scatter_p
 from jtransforms.core.views import Step, View
+from jtransforms.xla.compile import Compiled
 
 Chain: TypeAlias = tuple[Step, ...]
 
@@ -100,7 +100,7 @@ def fused_reader(structure: tuple[Any, ...]) -> Callable[..., jax.Array]:
     def read_view(base: jax.Array, *offsets: Value) -> Value:
         return replay(base, rebuild(structure, iter(offsets)))
 
-    return bounded_jit(read_view)
+    return Compiled(read_view)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -113,7 +113,7 @@ def fused_writer(
         value = values.conform(value, shape, dtype)
         return write_back(base, rebuild(structure, iter(offsets)), value)
 
-    return bounded_jit(write_view, donate_argnums=(0,) if donate else ())
+    return Compiled(write_view, donate_argnums=(0,) if donate else ())
 
 
 def flattening(base: Layout) -> Chain:

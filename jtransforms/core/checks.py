@@ -19,8 +19,10 @@ from jtransforms.core import constants
 from jtransforms.core.batching import is_batched
 from jtransforms.core.meshes import on_any_mesh
 from jtransforms.core.primitive import Primitive, innermost
-from jtransforms.core.state import state, trace_state
+from jtransforms.core.state import state
 from jtransforms.core.types import Value
+from jtransforms.xla.compile import Compiled
+from jtransforms.xla.tracing import trace_state, x64
 
 _errors: list[tuple[type[Exception], str]] = []
 _codes: dict[tuple[type[Exception], str], int] = {}
@@ -40,7 +42,8 @@ def record_fault(fault: Value) -> None:
     region = state.region
     if region is not None and region.checks and region.trace == trace_state():
         earlier = region.fault
-        region.fault = fault if earlier is None else jnp.where(earlier[0] != 0, earlier, fault)
+        with x64():
+            region.fault = fault if earlier is None else jnp.where(earlier[0] != 0, earlier, fault)
 
 
 def raise_fault(fault: Value) -> None:
@@ -67,7 +70,7 @@ def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], me
         if bad.any():
             raise error(message.replace("{}", str(host[bad][0])))
     elif constants.is_constant(array):  # the host sees only the verdict
-        with jax.core.eval_context():
+        with jax.core.eval_context(), x64():
             array = constants.evaluate(array)
             bad = is_bad(array) if bad is None else constants.evaluate(bad)
             if bad.any():
@@ -77,11 +80,11 @@ def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], me
     elif array.size and state.region is not None and state.region.checks:
         if bad is None and state.region.vouches_for(array, is_bad):
             return
-        array = jax.lax.stop_gradient(array)
-        bad = is_bad(array) if bad is None else bad
-        code = jnp.where(bad.any(), _code(error, message), 0)
-        detail = _first_bad(array, bad).real.astype(code.dtype)
-        record_fault(jnp.stack([code, detail]).astype(jnp.int32))
+        with x64():
+            array = jax.lax.stop_gradient(array)
+            bad = is_bad(array) if bad is None else bad
+            code = jnp.where(bad.any(), _code(error, message), 0)
+            record_fault(jnp.stack([code, _first_bad(array, bad).real.astype(jnp.int64)]))
 
 
 def _is_split(array: Value) -> bool:
@@ -89,7 +92,7 @@ def _is_split(array: Value) -> bool:
     return not getattr(constants.evaluate(array), "is_fully_replicated", True)
 
 
-@jax.jit
+@Compiled
 @on_any_mesh
 def _first_bad(array: jax.Array, bad: jax.Array) -> jax.Array:
     """Find it by reductions, since an index into a sharded array would gather it."""
@@ -106,7 +109,7 @@ class Outside:
     high: int
 
     def __call__(self, i: Any) -> Any:
-        i = i.astype("int32") if i.dtype.itemsize < 4 else i
+        i = i.astype("int64")
         return (i < self.low) | (i >= self.high)
 
 

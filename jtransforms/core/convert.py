@@ -15,6 +15,7 @@ from jtransforms.core.layout import dense_strides, memory_order
 from jtransforms.core.promotion import promote_types
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import NUMBER_TYPES, Shape, Value
+from jtransforms.xla.tracing import x64
 
 #: For other array types, functions that give a `Tensor`, or `NotImplemented` for anything else.
 CONVERTERS: list[Callable[[Any], Any]] = []
@@ -27,23 +28,9 @@ def _is_sequence(kind: type) -> bool:
     return issubclass(kind, Sequence) and not issubclass(kind, (str, bytes))
 
 
-def _check_range(array: np.ndarray[Any, Any], dtype: DType) -> None:
-    """Refuse values that a type of 32 bits or more, which may stand for int64, would wrap around."""
-    if (
-        dtype.category != dtypes.INTEGRAL
-        or dtype.itemsize < 4
-        or np.can_cast(array.dtype, dtype.dtype)
-    ):
-        return
-    finite = array[np.isfinite(array)] if array.dtype.kind == "f" else array
-    if finite.size and array.dtype.kind in "iuf":
-        dtypes.fit_number(int(finite.min()), dtype)
-        dtypes.fit_number(int(finite.max()), dtype)
-
-
 def _own_dtype(numpy_dtype: np.dtype[Any]) -> DType:
     native = numpy_dtype if numpy_dtype.isnative else numpy_dtype.newbyteorder("=")
-    return dtypes.narrowed(dtypes.from_numpy(native))
+    return dtypes.from_numpy(native)
 
 
 def from_host(array: np.ndarray[Any, Any], dtype: DType | None = None) -> jax.Array:
@@ -53,10 +40,9 @@ def from_host(array: np.ndarray[Any, Any], dtype: DType | None = None) -> jax.Ar
         own = _own_dtype(array.dtype)  # refuses strings, objects and dates
         dtype = dtype or own
     shapes.check_size("tensor", array.shape, dtype)
-    _check_range(array, dtype)
     if array.dtype.kind == "c" and dtype.category not in (dtypes.COMPLEX, dtypes.BOOLEAN):
         array = array.real
-    with np.errstate(all="ignore"), jax.core.eval_context():
+    with np.errstate(all="ignore"), jax.core.eval_context(), x64():
         placed: jax.Array = jax.device_put(np.array(array, dtype.dtype, order="C"))
     return placed
 
@@ -70,7 +56,10 @@ def strides_of_host(array: np.ndarray[Any, Any]) -> Shape | None:
 
 def from_jax(array: jax.Array) -> jax.Array:
     """Return an array as a tensor holds it: never weakly typed."""
-    return jax.lax.convert_element_type(array, array.dtype) if array.weak_type else array
+    if not array.weak_type:
+        return array
+    with x64():
+        return jax.lax.convert_element_type(array, array.dtype)
 
 
 def as_array_like(data: Any) -> Any:

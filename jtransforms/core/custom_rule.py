@@ -18,9 +18,9 @@ from jtransforms.core.batching import VmapLevel
 from jtransforms.core.primitive import shed, top_level
 from jtransforms.core.rebatch import add_batch, remove_batch, with_bdim_at
 from jtransforms.core.state import state
-from jtransforms.core.subsets import Mask
 from jtransforms.core.tape import Node
 from jtransforms.core.types import Value
+from jtransforms.xla.subsets import Mask
 
 Values = Sequence[Value]
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jtransforms.core import values
 from jtransforms.core.meshes import varying_alike
 from jtransforms.core.primitive import Primitive, as_tuple, freeze, has_derivative
-from jtransforms.core.subsets import Mask, chosen, merged, spread
 from jtransforms.core.types import Spec, Value
+from jtransforms.xla.subsets import Mask, chosen, merged, spread
 
 
 def needed_operands(op: Primitive, operands: Sequence[Value], tracked: Mask) -> tuple[Value, ...]:

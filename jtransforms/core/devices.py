@@ -16,8 +16,9 @@ from jtransforms.core.autodiff import TensorWrapper
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.layout import Layout, dense_strides, preserved_strides
 from jtransforms.core.primitive import innermost, is_concrete, shed, wrappers
-from jtransforms.core.state import is_tracing
 from jtransforms.core.types import Shape, Value
+from jtransforms.xla.compile import Compiled
+from jtransforms.xla.tracing import is_tracing, x64
 
 NO_AUTOGRAD = (
     "there is no .backward() or requires_grad here. Write the computation as a function and "
@@ -79,7 +80,8 @@ def moved_to(value: Value, target: Any) -> Value:
     destination = device(target).jax()
     if is_tracing() or device_of(value) == device(destination):
         return value
-    return jax.tree.map(lambda array: jax.device_put(array, destination), value)
+    with x64():
+        return jax.tree.map(lambda array: jax.device_put(array, destination), value)
 
 
 def home_of(value: Value) -> Sharding | None:
@@ -111,9 +113,10 @@ def at_home(value: Value, home: Sharding | None) -> Value:
         return value
     if isinstance(value := shed(value), TensorWrapper):
         return TensorWrapper(at_home(value.value, home), value.level, value.history)
-    if is_concrete(value) and not is_tracing():
-        return value if value.sharding == home else jax.device_put(value, home)
-    return meshes.typed_as(value, home)
+    with x64():
+        if is_concrete(value) and not is_tracing():
+            return value if value.sharding == home else jax.device_put(value, home)
+        return meshes.typed_as(value, home)
 
 
 def full_at(home: Sharding | None, shape: Shape, number: Any, dtype: Any) -> Value:
@@ -125,7 +128,7 @@ def full_at(home: Sharding | None, shape: Shape, number: Any, dtype: Any) -> Val
 
 @functools.lru_cache(maxsize=1024)
 def _filler(home: Sharding, shape: Shape, dtype: np.dtype[Any]) -> Callable[[Any], jax.Array]:
-    return jax.jit(values.full_p.specialized({"shape": shape, "dtype": dtype}), out_shardings=home)
+    return Compiled(values.full_p.specialized({"shape": shape, "dtype": dtype}), out_shardings=home)
 
 
 def batch_home(home: Sharding | None, source: int, destination: int) -> Sharding | None:

@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Iterator
 
 from jtransforms.core.primitive import innermost, is_concrete
-from jtransforms.core.state import is_tracing, state
+from jtransforms.core.state import state
 from jtransforms.core.types import Value
+from jtransforms.xla.tracing import is_tracing
 
 #: Below this many bytes, a copy is cheaper than compiling a second kernel that donates.
 DONATION_BYTES = 2**15

@@ -1,32 +1,24 @@
-"""Element types, and what they mean while JAX's 64-bit mode is off."""
+"""Element types."""
 
 from __future__ import annotations
 
 import builtins
+import math
+import threading
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-
-from jtransforms.core.errors import warn
 
 BOOLEAN, INTEGRAL, FLOATING, COMPLEX = range(4)
 
 _BY_NUMPY: dict[np.dtype[Any], dtype] = {}
 
 
-def x64_enabled() -> builtins.bool:
-    """Return whether JAX has 64-bit types right now."""
-    enabled: builtins.bool = jax.enable_x64.value
-    return enabled
-
-
 class dtype:
     """The type of a tensor's elements. JAX and NumPy accept it wherever they take a dtype."""
 
     __slots__ = (
-        "_hash",
         "category",
         "dtype",
         "is_complex",
@@ -44,19 +36,7 @@ class dtype:
         self.is_floating_point = category == FLOATING
         self.is_complex = category == COMPLEX
         self.is_signed = self.dtype.kind not in "bu"
-        self._hash = hash("int32" if name == "int64" else name)
         _BY_NUMPY[self.dtype] = self
-
-    def __eq__(self, other: object) -> builtins.bool:
-        # `indices.dtype == jt.int64` must hold where int64 means int32.
-        if self is other:
-            return True
-        if not isinstance(other, dtype):
-            return NotImplemented
-        return self._hash == other._hash and not x64_enabled()
-
-    def __hash__(self) -> int:
-        return self._hash
 
     def __repr__(self) -> str:
         return f"jtransforms.{self.name}"
@@ -95,10 +75,14 @@ float64 = dtype("float64", FLOATING)
 complex64 = dtype("complex64", COMPLEX)
 complex128 = dtype("complex128", COMPLEX)
 
-_NARROWED = {"int64": int32, "uint64": uint32, "float64": float32, "complex128": complex64}
-#: What `set_default_dtype` was last given. Unlike `get_default_dtype`, it is never narrowed.
-chosen_default = float32
-_warned = False
+
+class _Default(threading.local):
+    """The class holds what `set_default_dtype` was last given. A thread may override it."""
+
+    dtype = float32
+
+
+default = _Default()
 
 
 def from_numpy(numpy_dtype: np.dtype[Any]) -> DType:
@@ -115,11 +99,6 @@ def is_supported(numpy_dtype: object) -> builtins.bool:
     return numpy_dtype in _BY_NUMPY
 
 
-def narrowed(wide: DType) -> DType:
-    """Return the type that stands for `wide` in JAX's current mode."""
-    return wide if x64_enabled() else _NARROWED.get(wide.name, wide)
-
-
 def is_torch_dtype(candidate: object) -> builtins.bool:
     """Return whether something is one of PyTorch's types, without importing PyTorch."""
     return (type(candidate).__module__, type(candidate).__name__) == ("torch", "dtype")
@@ -133,38 +112,24 @@ def as_numpy(requested: Any) -> np.dtype[Any]:
 
 
 def canonical(requested: Any) -> DType:
-    """Return the type that a user's `dtype=` argument gives, warning once of lost precision."""
-    global _warned
-    if not isinstance(requested, dtype):
-        if requested is None or isinstance(requested, str):
-            raise TypeError(f"expected a dtype such as jtransforms.float32, got {requested!r}")
-        requested = from_numpy(as_numpy(requested))
-    actual = narrowed(requested)
-    if actual is not requested and actual.category >= FLOATING and not _warned:
-        _warned = True
-        warn(
-            f"{requested} is not available, so {actual} is used. For 64-bit types, call "
-            "jax.config.update('jax_enable_x64', True) or set JAX_ENABLE_X64=1."
-        )
-    return actual
-
-
-def index_dtype() -> DType:
-    """Return the type of indices and of Python integers: int64, or what stands for it."""
-    return int64 if x64_enabled() else int32
+    """Return the type that a user's `dtype=` argument names."""
+    if isinstance(requested, dtype):
+        return requested
+    if requested is None or isinstance(requested, str):
+        raise TypeError(f"expected a dtype such as jtransforms.float32, got {requested!r}")
+    return from_numpy(as_numpy(requested))
 
 
 def get_default_dtype() -> DType:
     """Return the type that Python floats become."""
-    return chosen_default if chosen_default is float32 else narrowed(chosen_default)
+    return default.dtype
 
 
 def set_default_dtype(d: DType) -> None:
     """Set the type that Python floats become."""
-    global chosen_default
     if not canonical(d).is_floating_point:
         raise TypeError(f"set_default_dtype: only floating-point types can be the default, got {d}")
-    chosen_default = canonical(d)
+    _Default.dtype = canonical(d)
 
 
 def default_for(category: int) -> DType:
@@ -172,7 +137,7 @@ def default_for(category: int) -> DType:
     if category == FLOATING:
         return get_default_dtype()
     if category == INTEGRAL:
-        return index_dtype()
+        return int64
     return bool if category == BOOLEAN else get_default_dtype().to_complex()
 
 
@@ -197,16 +162,42 @@ def working_type(numpy_dtype: np.dtype[Any]) -> np.dtype[Any]:
     return opmath(from_numpy(numpy_dtype)).dtype
 
 
+def is_64_bit(numpy_dtype: np.dtype[Any]) -> builtins.bool:
+    """Return whether JAX has a NumPy type only in its 64-bit mode."""
+    return _BY_NUMPY.get(numpy_dtype) in (int64, uint64, float64, complex128)
+
+
 def is_inexact(numpy_dtype: np.dtype[Any]) -> builtins.bool:
     """Return whether values of this NumPy type have derivatives."""
     known = _BY_NUMPY.get(numpy_dtype)
     return known is not None and known.category >= FLOATING
 
 
+def is_subnormal(number: float, target: DType) -> builtins.bool:
+    """Return whether PyTorch holds a number in a form that XLA would flush to zero."""
+    least, normal = _SUBNORMALS[target is float64]
+    return least < abs(number) < normal
+
+
+#: The numbers between these bounds round to subnormal ones, in 32 and in 64 bits.
+_SUBNORMALS = (2.0**-150, 2.0**-126), (0.0, 2.0**-1022)
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def _fit_float(number: float, target: DType, wrap: builtins.bool) -> float:
+    # PyTorch converts a number to 16 bits by way of 32, and objects only to the first step.
+    if not wrap and target is not float64 and math.inf > abs(number) > _LARGEST_FLOAT32:
+        raise RuntimeError(f"value {number} cannot be converted to {target} without overflow")
+    if target is not float16 and is_subnormal(number, target):
+        return math.copysign(_SUBNORMALS[target is float64][1], number)
+    return number
+
+
 def fit_number(number: Any, target: DType, *, wrap: builtins.bool = False) -> Any:
     """Return a Python number as an operand that a kernel can cast to `target` safely.
 
-    An integer out of range raises, unless `wrap` lets a type under 32 bits wrap around.
+    One out of range raises, unless `wrap` lets it wrap around or become infinite, as in arithmetic.
+    A subnormal one is rounded up, so that an epsilon does not vanish.
     """
     category = target.category
     if category == COMPLEX:
@@ -218,11 +209,10 @@ def fit_number(number: Any, target: DType, *, wrap: builtins.bool = False) -> An
             raise RuntimeError(f"value {number} cannot be converted to {target} without overflow")
         number = number.real
     if category == FLOATING:
-        return float(number)
-    bits = 8 * target.itemsize
-    high = 2 ** (bits - target.is_signed)
-    if not (-high <= number < high or (wrap and bits < 32 and -(2**31) <= number < 2**31)):
-        hint = "" if x64_enabled() or bits < 32 else "; 64-bit integers need jax_enable_x64"
-        raise RuntimeError(f"value {number} cannot be converted to {target} without overflow{hint}")
+        is_ordinary = 1e-37 < abs(number := float(number)) < 1e38
+        return number if is_ordinary else _fit_float(number, target, wrap)
+    high = 2 ** (8 * target.itemsize - target.is_signed)
+    if not (-high <= number < high or (wrap and high < 2**31 and -(2**31) <= number < 2**31)):
+        raise RuntimeError(f"value {number} cannot be converted to {target} without overflow")
     whole = int(number)
-    return whole if target.is_signed or whole < 2**31 else target.dtype.type(whole)
+    return whole if whole < 2**63 else target.dtype.type(whole)

@@ -53,10 +53,13 @@ class Operator:
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Convert the arguments, and let a recorder or a subclass of `Tensor` take the call."""
+        # `np.max(x, axis=0)` calls the method in this way, and means the values without indices.
+        is_numpy = "axis" in kwargs and kwargs.get("out", ...) is None
         args, kwargs = self.signature.convert(args, kwargs)
         if state.recorder is not None:
             return state.recorder.record(self, args, kwargs)
-        return self.run(args, kwargs)
+        result = self.run(args, kwargs)
+        return result[0] if is_numpy and isinstance(result, tuple) else result
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Compute the result, from converted arguments."""

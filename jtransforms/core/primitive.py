@@ -11,14 +11,11 @@ import numpy as np
 from jax.core import Tracer
 
 from jtransforms.core import constants
-from jtransforms.core.dtypes import is_inexact, x64_enabled
-from jtransforms.core.kernel_cache import bounded_jit
-from jtransforms.core.meshes import has_many_devices, on_any_mesh
+from jtransforms.core.dtypes import is_inexact
+from jtransforms.core.meshes import on_any_mesh
 from jtransforms.core.state import Level, state
 from jtransforms.core.types import Shape, Value
-
-#: Inlines a kernel while tracing, which `True` stopped meaning once JAX gained `Inline`.
-_INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+from jtransforms.xla.compile import Compiled
 
 #: The library's own primitives, by name.
 PRIMITIVES: dict[str, Primitive] = {}
@@ -97,8 +94,8 @@ def top_level(values: tuple[Value, ...]) -> Level | None:
 
 
 def freeze(static: dict[str, Any]) -> Hashable:
-    """Return a cache key for static arguments, which tells 1 from 1.0 and int32 from int64."""
-    return (*static.items(), *map(type, static.values()), x64_enabled()) if static else ()
+    """Return a cache key for static arguments, which tells 1 from 1.0."""
+    return (*static.items(), *map(type, static.values())) if static else ()
 
 
 class Primitive:
@@ -116,7 +113,6 @@ class Primitive:
         multilinear: The result is linear in each operand on its own, like a product.
         differentiable: If false, the outputs are constants to `grad` and `jvp`.
         keeps_outputs: The `vjp` rule receives the outputs too, after the operands.
-        writes: The result is the first operand, with the second written or added into a part.
     """
 
     #: `rule(*pairs, **static)` gives a pair, a list of pairs, or `NotImplemented`.
@@ -139,7 +135,6 @@ class Primitive:
         multilinear: bool = False,
         differentiable: bool = True,
         keeps_outputs: bool = False,
-        writes: bool = False,
     ) -> None:
         self.name = name
         self.kernel = kernel
@@ -147,7 +142,6 @@ class Primitive:
         self.multilinear = multilinear
         self.differentiable = differentiable
         self.keeps_outputs = keeps_outputs
-        self.writes = writes
         #: Batched and differentiated forms of this primitive. They live as long as it does.
         self.derived: dict[Hashable, Any] = {}
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
@@ -185,10 +179,8 @@ class Primitive:
         key = (freeze(static), donate)
         kernel = self._compiled.get(key)
         if kernel is None:
-            kernel = self._compiled[key] = bounded_jit(
+            kernel = self._compiled[key] = Compiled(
                 on_any_mesh(self.specialized(static)),
-                inline=_INLINE,
-                keep_unused=has_many_devices(),
                 donate_argnums=(0,) if donate else (),
             )
         return kernel

@@ -24,7 +24,7 @@ class Promotion(enum.Enum):
             return common
         if self is Promotion.INT_TO_FLOAT:
             return dtypes.get_default_dtype()
-        return dtypes.index_dtype() if common.category == BOOLEAN else common
+        return dtypes.int64 if common.category == BOOLEAN else common
 
 
 def promote_types(type1: DType, type2: DType) -> DType:
@@ -41,7 +41,7 @@ def promote_types(type1: DType, type2: DType) -> DType:
     common = dtypes.from_numpy(np.promote_types(low.dtype, high.dtype))
     if common.is_floating_point:
         raise RuntimeError(f"no integer type holds both {type1} and {type2}; cast one of them")
-    return dtypes.narrowed(common)
+    return common
 
 
 def can_cast(from_: DType, to: DType) -> bool:

@@ -11,9 +11,9 @@ from jtransforms.core import convert, dtypes
 from jtransforms.core.access import read
 from jtransforms.core.layout import dense_layout
 from jtransforms.core.primitive import Wrapper
-from jtransforms.core.state import trace_state
 from jtransforms.core.tensor import Tensor, handle, wrap
 from jtransforms.core.types import Shape, Value
+from jtransforms.xla.tracing import trace_state
 
 
 def refuse_live(

@@ -16,14 +16,17 @@ from jax.core import Tracer
 from jtransforms.core import dtypes
 from jtransforms.core.layout import Layout
 from jtransforms.core.primitive import Wrapper
-from jtransforms.core.state import is_tracing, state
+from jtransforms.core.state import state
 from jtransforms.core.storage import Storage
 from jtransforms.core.tensor import Tensor, handle
 from jtransforms.core.types import NUMBER_TYPES, Value
+from jtransforms.xla.tracing import is_tracing
 
 _PLAIN = frozenset({bool, int, str, type(None)})
 _NOT_CONCRETE = (Wrapper, Tracer)
 _MOST_ENTRIES = 512
+#: A smaller number may be subnormal, which operators treat apart.
+_TINY = 2.0**-126
 #: Marks a call that has been made once. Most never repeat, and watching costs time.
 _SEEN = object()
 
@@ -57,7 +60,7 @@ def describe(
             tensors.append(argument)
             given.append(value)
             key.append(layout)
-        elif kind is float and takes_any_float:
+        elif kind is float and takes_any_float and not 0 < abs(argument) < _TINY:
             given.append(argument)
             key.append(kind)
         elif kind is float:
@@ -95,7 +98,7 @@ class Shortcuts:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the operator's result, or `NotImplemented` to leave the call to the usual path."""
-        key: list[Any] = [jax.enable_x64.value, dtypes.chosen_default.name, *kwargs]
+        key: list[Any] = [dtypes.default.dtype, *kwargs]
         tensors: list[Tensor] = []
         given: list[Value] = []
         arguments = (*args, *kwargs.values()) if kwargs else args

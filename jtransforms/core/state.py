@@ -7,9 +7,6 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
-import jax
-from jax.extend.core import find_top_trace, get_opaque_trace_state
-
 from jtransforms.core.types import Value
 
 if TYPE_CHECKING:
@@ -83,9 +80,6 @@ class Region(Protocol):
     def vouches_for(self, array: Value, is_bad: Callable[[Any], Any]) -> bool:
         """Return whether a check is made before the program starts, which then runs only if it passes."""
 
-    def is_given_in_full(self, array: Value) -> bool:
-        """Return whether an array is an input of the program, which then arrives computed in full."""
-
     def run(self, op: Primitive, kernel: Callable[..., Any], operands: tuple[Value, ...]) -> Any:
         """Run a kernel."""
 
@@ -119,21 +113,8 @@ class State(threading.local):
 
 state = State()
 
-#: Identifies the innermost running JAX trace.
-trace_state: Callable[[], Any] = get_opaque_trace_state
-
-with jax.core.eval_context():
-    #: JAX's trace state when nothing is being traced.
-    EAGER = trace_state()
-    _EVALUATION = find_top_trace(())
-
 
 def bar_shortcut() -> None:
     """Note that the running operator call does more than run a kernel, and must do so each time."""
     if state.kernel_log is not None:
         state.kernel_log += [None, None]
-
-
-def is_tracing() -> bool:
-    """Return whether a JAX trace, ours or not, is running."""
-    return find_top_trace(()) is not _EVALUATION

@@ -12,8 +12,9 @@ from jtransforms.core.donation import is_large
 from jtransforms.core.guards import known_offset, may_intersect
 from jtransforms.core.layout import Layout
 from jtransforms.core.primitive import wrappers
-from jtransforms.core.state import EAGER, Condition, Level, Region, is_tracing, state, trace_state
+from jtransforms.core.state import Condition, Level, Region, state
 from jtransforms.core.types import Value
+from jtransforms.xla.tracing import EAGER, is_tracing, trace_state
 
 #: Makes reading a generator's state and replacing it one step, so that no two threads get one key.
 entropy_lock = threading.RLock()

@@ -18,6 +18,9 @@ Value: TypeAlias = Any
 
 NUMBER_TYPES = (bool, int, float, complex)
 
+#: An index that no dimension reaches, even once JAX has cut it to 32 bits. A write to it is dropped.
+FAR = 2**62 + 2**31 - 1
+
 
 class Spec(NamedTuple):
     """The shape and dtype of a value whose contents are not needed."""

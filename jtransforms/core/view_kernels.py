@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import Tracer
 
-from jtransforms.core import constants, values
-from jtransforms.core.materializing import gathered, read_in_full
-from jtransforms.core.primitive import Primitive, innermost, primitive, register
-from jtransforms.core.state import state
+from jtransforms.core import values
+from jtransforms.core.primitive import primitive
 from jtransforms.core.types import Shape, Value
 from jtransforms.core.values import tangent_follows
 
@@ -43,21 +39,9 @@ def _box(shape: Shape, starts: tuple[Value, ...], cuts: tuple[Cut, ...]) -> tupl
     return corner, spans, steps
 
 
-def _moves(starts: Sequence[Value]) -> bool:
-    """Return whether a window's place is known only at run time."""
-    return not all(constants.is_constant(innermost(start)) for start in starts)
-
-
-class _Window(Primitive):
-    """Guards the gradient that JAX derives. The kernel cannot, since all its starts are traced."""
-
-    def __call__(self, *operands: Value, **static: Any) -> Any:
-        part = super().__call__(*operands, **static)
-        is_guarded = isinstance(part, Tracer) and state.recorder is None and _moves(operands[1:])
-        return gathered(part, 1) if is_guarded else part
-
-
-def _window(x: jax.Array, *starts: jax.Array, cuts: tuple[Cut, ...]) -> jax.Array:
+@tangent_follows
+@primitive("window", linear=True)
+def window_p(x: jax.Array, *starts: jax.Array, cuts: tuple[Cut, ...]) -> jax.Array:
     corner, spans, steps = _box(x.shape, starts, cuts)
     box = lax.dynamic_slice(x, corner, spans, allow_negative_indices=False)
     if any(step > 1 for step in steps):
@@ -65,10 +49,7 @@ def _window(x: jax.Array, *starts: jax.Array, cuts: tuple[Cut, ...]) -> jax.Arra
     return lax.squeeze(box, [cut.dim for cut in cuts if cut.size is None])
 
 
-window_p = tangent_follows(register(_Window("window", _window, linear=True)))
-
-
-@primitive("window_scatter", linear=True, writes=True)
+@primitive("window_scatter", linear=True)
 def window_scatter_p(
     base: jax.Array, view: jax.Array, *starts: jax.Array, cuts: tuple[Cut, ...]
 ) -> jax.Array:
@@ -84,8 +65,6 @@ def window_scatter_p(
 
 def _window_vjp(operands: Any, cotangents: Any, wanted: Any, **static: Any) -> tuple[Value]:
     (base, *starts), (part,) = operands, cotangents
-    if _moves(starts) and any(size != 1 for size in part.shape):
-        part = read_in_full(part)
     return (window_scatter_p(values.zeros_like(base), part, *starts, **static),)
 
 
@@ -109,10 +88,10 @@ def diagonal_p(x: jax.Array, *, offset: int, dim1: int, dim2: int) -> jax.Array:
     rows, columns = _diagonal_indices(moved.shape, offset)
     if not rows.size:
         return jnp.zeros((*moved.shape[:-2], 0), x.dtype)
-    return gathered(moved[..., rows, columns], rows.size)
+    return moved[..., rows, columns]
 
 
-@primitive("diagonal_scatter", linear=True, writes=True)
+@primitive("diagonal_scatter", linear=True)
 def diagonal_scatter_p(
     base: jax.Array, view: jax.Array, *, offset: int, dim1: int, dim2: int
 ) -> jax.Array:
@@ -140,10 +119,10 @@ def _windows(count: int, size: int, step: int) -> jax.Array:
 @primitive("unfold", linear=True)
 def unfold_p(x: jax.Array, *, dim: int, size: int, step: int) -> jax.Array:
     windows = _windows((x.shape[dim] - size) // step + 1, size, step)
-    return jnp.moveaxis(gathered(jnp.take(x, windows, dim, mode="clip"), windows.size), dim + 1, -1)
+    return jnp.moveaxis(jnp.take(x, windows, dim, mode="clip"), dim + 1, -1)
 
 
-@primitive("unfold_scatter", linear=True, writes=True)
+@primitive("unfold_scatter", linear=True)
 def unfold_scatter_p(
     base: jax.Array, view: jax.Array, *, dim: int, size: int, step: int
 ) -> jax.Array:
@@ -169,7 +148,7 @@ def strided_p(flat: jax.Array, offset: jax.Array, *, shape: Shape, strides: Shap
     return flat.at[_places(offset, shape, strides)].get(mode="clip", wrap_negative_indices=False)
 
 
-@primitive("strided_scatter", linear=True, writes=True)
+@primitive("strided_scatter", linear=True)
 def strided_scatter_p(
     flat: jax.Array, view: jax.Array, offset: jax.Array, *, shape: Shape, strides: Shape
 ) -> jax.Array:

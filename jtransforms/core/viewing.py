@@ -7,6 +7,7 @@ import numpy as np
 from jtransforms.core import chain as chains
 from jtransforms.core import history, values, views
 from jtransforms.core.access import contents, is_differentiated, locate, read, resolve, settle
+from jtransforms.core.autodiff import GradLevel
 from jtransforms.core.checks import check
 from jtransforms.core.guards import known_offset
 from jtransforms.core.layout import (
@@ -18,23 +19,35 @@ from jtransforms.core.layout import (
     positions,
 )
 from jtransforms.core.shapes import check_size
-from jtransforms.core.state import is_tracing, state, trace_state
+from jtransforms.core.state import state
 from jtransforms.core.storage import Gate, Storage
 from jtransforms.core.tensor import Tensor, handle
 from jtransforms.core.types import Shape
 from jtransforms.core.view_kernels import Cut, window_scatter_p
 from jtransforms.core.views import Step
+from jtransforms.xla.tracing import is_tracing, trace_state
 
 #: A longer chain is replaced by one that goes by strides, so that reads stay fast.
 _LONGEST_CHAIN = 16
 
 
 def _view(tensor: Tensor, layout: Layout, chain: chains.Chain) -> Tensor:
-    gate = tensor._gate
-    if not state.grad_enabled and (gate is None or not gate.reverse_only) and _is_recorded(tensor):
-        gate = Gate(Storage(None, tensor._storage.layout), reverse_only=gate is None)
     base = tensor if tensor._base is None else tensor._base
-    return _noted(handle(tensor._storage, layout, chain, gate, base, trace_state()))
+    view = handle(tensor._storage, layout, chain, tensor._gate, base, trace_state())
+    if state.grad_floor or not state.grad_enabled:
+        silence(view)
+    return _noted(view)
+
+
+def silence(view: Tensor) -> None:
+    """Keep a view that was taken under `no_grad` from being differentiated after that has ended."""
+    gate = view._gate
+    if state.grad_enabled:  # by a transform inside `no_grad`, which must still see through it
+        for level in state.levels:
+            if isinstance(level, GradLevel) and level.serial == state.grad_floor:
+                level.views[id(view)] = view
+    elif (gate is None or not gate.reverse_only) and _is_recorded(view):
+        view._gate = Gate(Storage(None, view._storage.layout), reverse_only=gate is None)
 
 
 def _noted(view: Tensor) -> Tensor:

@@ -11,9 +11,10 @@ import jax
 from jtransforms.core import access, history, trees
 from jtransforms.core.operator import attach
 from jtransforms.core.pytree import pending_leaf
-from jtransforms.core.state import state, trace_state
+from jtransforms.core.state import state
 from jtransforms.core.storage import Gate, Storage
 from jtransforms.core.tensor import Tensor, handle
+from jtransforms.xla.tracing import trace_state
 
 
 def _by_parts(input: Tensor, duplicate: Callable[[Any], Any]) -> Tensor | None:

@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtransforms.core import access, checks, devices, dtypes, history
+from jtransforms.core import access, checks, devices, history
 from jtransforms.core.operator import operator
 from jtransforms.core.pytree import refuse_live
 from jtransforms.core.tags import HOST
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.ops.creation import tensor
+from jtransforms.xla.tracing import x64
 
 __all__ = ["from_dlpack"]
 
@@ -54,7 +55,7 @@ def _dlpack(
     """Return a capsule with a contiguous copy of the current values, which the receiver owns."""
     _refuse_sharing("__dlpack__", copy)
     array = _exported(input)
-    with jax.core.eval_context():
+    with x64(), jax.core.eval_context():
         return array.__dlpack__(
             stream=stream, max_version=max_version, dl_device=dl_device, copy=True
         )
@@ -73,7 +74,7 @@ def _borrowed(source: Any) -> Any:
         # NumPy takes any strides, and read-only buffers. It lacks bfloat16.
         with contextlib.suppress(BufferError, RuntimeError):
             return np.from_dlpack(source)
-    with jax.enable_x64(True), jax.core.eval_context():
+    with x64(), jax.core.eval_context():
         return jax.dlpack.from_dlpack(source)
 
 
@@ -90,10 +91,7 @@ def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None
     array = _borrowed(ext_tensor)
     if isinstance(array, np.ndarray):
         return tensor(array, device="cpu" if device is None else device)
-    dtype, home = dtypes.from_numpy(array.dtype), devices.device_of(array)
-    if dtypes.narrowed(dtype) is not dtype:  # the host checks that the integers fit
-        return tensor(np.asarray(array), device=home if device is None else device)
-    with jax.core.eval_context():
+    with x64(), jax.core.eval_context():
         # The source may change as soon as this function returns.
         private = jnp.copy(array).block_until_ready()
     return wrap(devices.moved_to(private, device))

@@ -46,7 +46,7 @@ def rebuild_storage(
     saved = _named(dtype)
     if saved is dtypes.bfloat16:
         data = data.astype(np.uint16).view(saved.dtype)
-    return wrap(convert.from_host(data, dtypes.canonical(saved)), tuple(stride)), dtype
+    return wrap(convert.from_host(data, saved), tuple(stride)), dtype
 
 
 def rebuild_tensor(
@@ -61,12 +61,9 @@ def rebuild_tensor(
 ) -> Tensor:
     """Return a view of what `rebuild_storage` gave."""
     _check_version(version)
-    base, stored, saved = storage[0], _named(storage[1]), _named(dtype)
-    is_narrowed = dtypes.narrowed(stored) is not stored or dtypes.narrowed(saved) is not saved
-    if is_narrowed and stored.to_real() is not saved.to_real():
-        raise RuntimeError(f"this pickle views {stored} as {saved}, which needs jax_enable_x64")
+    base, saved = storage[0], _named(dtype)
     whole = base._layout
-    geometry = tuple(size), tuple(stride), dtypes.narrowed(saved), storage_offset
+    geometry = tuple(size), tuple(stride), saved, storage_offset
     if geometry == (whole.shape, whole.strides, whole.dtype, 0) and not (is_conj or is_neg):
         return handle(base._storage, whole)
     layout = Layout(*geometry, conj=is_conj, neg=is_neg)

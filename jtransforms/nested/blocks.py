@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 
 from jtransforms.core.primitive import primitive
-from jtransforms.core.subsets import Mask, chosen, spread
 from jtransforms.core.types import Value
 from jtransforms.nested.terms import KEYS, QUERIES, Pulled, Pushed, Running, Term
+from jtransforms.xla.subsets import Mask, chosen, spread
 
 #: The starts and the lengths of the queries, then those of the keys, come before the arrays.
 TABLES = 4

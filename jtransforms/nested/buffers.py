@@ -9,13 +9,15 @@ import jax
 import numpy as np
 
 from jtransforms.core import access, convert, viewing
+from jtransforms.core.devices import moved_to
 from jtransforms.core.dtypes import DType
 from jtransforms.core.layout import dense_layout, memory_order
 from jtransforms.core.primitive import is_concrete
-from jtransforms.core.state import is_tracing, state
+from jtransforms.core.state import state
 from jtransforms.core.storage import Storage
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.ops.joining import cat
+from jtransforms.xla.tracing import is_tracing
 
 Array = np.ndarray[Any, Any]
 
@@ -29,9 +31,7 @@ def _in_memory_order(storage: Storage) -> Array:
 def _beside(array: Array, neighbour: jax.Array) -> jax.Array:
     """Put an array on the device that another was committed to, if any."""
     placed = convert.from_host(array)
-    return (
-        jax.device_put(placed, next(iter(neighbour.devices()))) if neighbour.committed else placed
-    )
+    return moved_to(placed, next(iter(neighbour.devices())) if neighbour.committed else None)
 
 
 def grow(storage: Storage, count: int) -> None:

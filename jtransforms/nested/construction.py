@@ -199,7 +199,7 @@ def integer_table(name: str, what: str, data: Any, rank: int = 1) -> Value:
     value = access.read(tensor)
     if is_concrete(value):
         return tables.constant(np.asarray(value))
-    return values.cast(value, dtypes.index_dtype())
+    return values.cast(value, dtypes.int64)
 
 
 def _is_negative(xp: Any, entries: Any) -> Any:

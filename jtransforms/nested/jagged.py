@@ -10,7 +10,7 @@ import numpy as np
 from jtransforms.core import access, checks, devices, shapes, viewing
 from jtransforms.core.layout import dense_strides, extent
 from jtransforms.core.primitive import is_concrete
-from jtransforms.core.state import is_tracing, state
+from jtransforms.core.state import state
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Shape, Size, Value
 from jtransforms.nested import tables
@@ -20,6 +20,7 @@ from jtransforms.nested.rows import NOWHERE, Rows, capacity_for, put_rows, take_
 from jtransforms.nested.tables import Table, derive
 from jtransforms.ops.masking import choose
 from jtransforms.ops.nn.padding import pad
+from jtransforms.xla.tracing import is_tracing
 
 
 class RaggedSize:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jtransforms.core.dtypes import is_inexact
 from jtransforms.core.primitive import primitive
 from jtransforms.core.values import tangent_follows
 
@@ -26,6 +27,14 @@ def take_rows_p(x: jax.Array, index: jax.Array) -> jax.Array:
     return x.at[index].get(mode="fill", fill_value=0)
 
 
+@tangent_follows
+@primitive("repeat_rows", linear=True)
+def repeat_rows_p(x: jax.Array, owners: jax.Array) -> jax.Array:
+    """Like `take_rows_p`, where a row is taken so often that its gradient is a long sum."""
+    rows: jax.Array = take_rows_p.kernel(x, owners)
+    return rows
+
+
 @primitive("put_rows", linear=True)
 def put_rows_p(x: jax.Array, rows: jax.Array, index: jax.Array) -> jax.Array:
     """Replace rows. An index past the end is dropped."""
@@ -35,8 +44,22 @@ def put_rows_p(x: jax.Array, rows: jax.Array, index: jax.Array) -> jax.Array:
 @primitive("reduce_rows")
 def reduce_rows_p(x: jax.Array, owners: jax.Array, *, count: int, kind: str) -> jax.Array:
     """Combine the rows of each of `count` owners. The rows of any other owner are dropped."""
-    reduce = {"sum": jax.ops.segment_sum, "amax": jax.ops.segment_max, "amin": jax.ops.segment_min}
-    return reduce[kind](x, owners, count, mode="drop")
+    if kind != "sum":
+        reduce = jax.ops.segment_max if kind == "amax" else jax.ops.segment_min
+        return reduce(x, owners, count, mode="drop")
+    # Rows are added one at a time, so only a wider type keeps a long sum accurate.
+    wide = jnp.promote_types(x.dtype, jnp.float64) if is_inexact(x.dtype) else x.dtype
+    return jax.ops.segment_sum(x.astype(wide), owners, count, mode="drop").astype(x.dtype)
+
+
+def _reduce_rows_vjp(operands: Any, cotangents: Any, wanted: Any, *, count: int, kind: str) -> Any:
+    return (repeat_rows_p(cotangents[0], operands[1]),) if kind == "sum" else NotImplemented
+
+
+reduce_rows_p.vjp = _reduce_rows_vjp
+repeat_rows_p.vjp = lambda xs, gs, wanted: (
+    reduce_rows_p(gs[0], xs[1], count=xs[0].shape[0], kind="sum"),
+)
 
 
 @primitive("scan_rows")

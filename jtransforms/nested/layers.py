@@ -14,7 +14,7 @@ from jtransforms.nested.jagged import JaggedTensor, RaggedSize
 from jtransforms.nested.mapping import broadcast_by_component, by_component, nested_like
 from jtransforms.nested.pointwise import as_jagged, in_layout_of, is_packable, pointwise
 from jtransforms.nested.projection import projected
-from jtransforms.nested.rows import Rows, may_be_tracked, running_total, take_rows
+from jtransforms.nested.rows import Rows, may_be_tracked, repeat_rows, running_total
 from jtransforms.nested.strided import StridedTensor
 from jtransforms.nested.tables import derive
 from jtransforms.ops.products import matmul
@@ -161,7 +161,7 @@ def _jagged_product(left: Any, right: Any) -> Any:
     if back != 2 or len(right) != len(left) or right.size(-1) * right.size(-2) > _SMALL_MATRIX:
         return None
     vectors = rows.masked(left._rows_first()).unsqueeze(-2)
-    product = matmul(vectors, take_rows(right, rows.owners())).squeeze(-2)
+    product = matmul(vectors, repeat_rows(right, rows.owners())).squeeze(-2)
     return JaggedTensor._from_rows_first(product, rows, dim)
 
 

@@ -12,7 +12,7 @@ from jtransforms.nested.base import Call, NestedTensor, each_result, handles
 from jtransforms.nested.construction import to_jagged, to_strided
 from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.mapping import broadcast_by_component, nested_like, with_batch
-from jtransforms.nested.rows import may_be_tracked, take_rows
+from jtransforms.nested.rows import may_be_tracked, repeat_rows
 from jtransforms.nested.strided import StridedTensor
 
 _FORMATS = (None, devices.memory_format.preserve_format, devices.memory_format.contiguous_format)
@@ -53,7 +53,7 @@ def lined_up(call: Call, like: JaggedTensor, dense: Tensor) -> Tensor:
             f"tensor of shape {like._describe()}: it must have size 1 in the ragged dimension"
         )
     if has_batch and len(dense) != 1:
-        return take_rows(dense.squeeze(like._dim), like._rows.owners()).movedim(0, axis)
+        return repeat_rows(dense.squeeze(like._dim), like._rows.owners()).movedim(0, axis)
     return dense[0] if has_batch else dense
 
 

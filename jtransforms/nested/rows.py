@@ -16,13 +16,12 @@ import numpy as np
 from jtransforms.core import access, dtypes, history
 from jtransforms.core.apply import apply, copied
 from jtransforms.core.layout import preserved_strides
-from jtransforms.core.materializing import read_in_full
 from jtransforms.core.operator import Operand
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
 from jtransforms.nested import tables
-from jtransforms.nested.kernels import put_rows_p, take_rows_p
+from jtransforms.nested.kernels import put_rows_p, repeat_rows_p, take_rows_p
 from jtransforms.nested.tables import Table, derive
 from jtransforms.ops.masking import choose, lined_up
 
@@ -53,9 +52,14 @@ def take_rows(tensor: Tensor, index: Value) -> Tensor:
     return apply(take_rows_p, tensor, index)
 
 
+def repeat_rows(tensor: Tensor, owners: Value) -> Tensor:
+    """Give each row the entry of its component. Padding gets zeros."""
+    return apply(repeat_rows_p, tensor, owners)
+
+
 def put_rows(target: Tensor, rows: Tensor, index: Value) -> None:
     """Write along the first dimension. See `NOWHERE`."""
-    target.copy_(apply(put_rows_p, target, read_in_full(access.read(rows)), index))
+    target.copy_(apply(put_rows_p, target, rows, index))
 
 
 def running_total(xp: Any, lengths: Any) -> Any:

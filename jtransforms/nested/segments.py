@@ -15,7 +15,7 @@ from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
 from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.kernels import reduce_rows_p, scan_rows_p
-from jtransforms.nested.rows import NOWHERE, take_rows
+from jtransforms.nested.rows import NOWHERE, repeat_rows, take_rows
 from jtransforms.nested.tables import derive
 from jtransforms.ops.choosing import where
 from jtransforms.ops.masking import lined_up
@@ -112,7 +112,7 @@ class Segments:
         """Give each row the result of its component. Padding gets zeros."""
         if self.is_whole:
             return self.rows.masked(reduced)
-        return take_rows(reduced, self.rows.owners())
+        return repeat_rows(reduced, self.rows.owners())
 
     def finish(self, reduced: Tensor, keepdim: bool) -> Tensor:
         """Give a result the dimensions that the caller expects."""

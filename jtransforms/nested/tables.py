@@ -26,7 +26,7 @@ Table = np.ndarray[Any, Any]
 
 def _evaluate(*tables: Any, formula: Formula, sizes: tuple[Any, ...]) -> Any:
     result = formula(jnp, *tables, *sizes)
-    return result if result.dtype == bool else result.astype(dtypes.index_dtype().dtype)
+    return result if result.dtype == bool else result.astype(dtypes.int64.dtype)
 
 
 # No rule could know an arbitrary formula, so JAX batches it.
@@ -47,7 +47,7 @@ _derivations: dict[int, _Derivation] = {}
 def constant(entries: Any) -> Value:
     """Return a table with the given contents."""
     array = np.asarray(entries)
-    return convert.from_host(array, None if array.dtype == bool else dtypes.index_dtype())
+    return convert.from_host(array, None if array.dtype == bool else dtypes.int64)
 
 
 def derive(formula: Formula, *tables: Value, sizes: tuple[Any, ...] = ()) -> Value:

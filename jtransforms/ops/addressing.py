@@ -12,10 +12,10 @@ from jtransforms.core import access, checks, dtypes, shapes, values, views
 from jtransforms.core.apply import Update, apply_many
 from jtransforms.core.convert import from_host
 from jtransforms.core.layout import overlaps_itself
-from jtransforms.core.state import is_tracing, state
+from jtransforms.core.state import state
 from jtransforms.core.tensor import Tensor, handle, wrap
 from jtransforms.core.types import Number, Shape
-from jtransforms.ops.index_kernels import Address, locate_p, put_p, reduce_p, source_for
+from jtransforms.ops.index_kernels import Address, locate_p, put_p, reduce_p
 
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -84,7 +84,7 @@ def set_places(tensor: Tensor, action: str, way_out: str) -> np.ndarray[Any, Any
 
 def index_tensor(index: np.ndarray[Any, Any]) -> Tensor:
     """Return indices that were found on the host."""
-    return wrap(from_host(index, dtypes.index_dtype()))
+    return wrap(from_host(index, dtypes.int64))
 
 
 def _is_pinned(tensor: Tensor) -> bool:
@@ -96,13 +96,6 @@ class Scatter(Update):
     """An `Update` by `put_p` or `reduce_p`. A small one through a view goes straight to the base."""
 
     __slots__ = ()
-
-    def compute(self) -> Tensor:
-        """Return the changed values as a new tensor."""
-        source, *indices = self.operands
-        if is_tracing():
-            source = source_for(indices, access.value_of(source))
-        return Update(self.op, self.target, (source, *indices), self.static).compute()
 
     def commit(self, name: str) -> None:
         """Change the target itself."""

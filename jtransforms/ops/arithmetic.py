@@ -12,7 +12,7 @@ from jtransforms.core.apply import result_type
 from jtransforms.core.derivatives import Pullback, pushforward
 from jtransforms.core.dtypes import BOOLEAN, FLOATING, INTEGRAL, DType
 from jtransforms.core.operator import METHODS, Factor, Operand, alias, attach, operator
-from jtransforms.core.promotion import Promotion
+from jtransforms.core.promotion import Promotion, promote_types
 from jtransforms.core.tags import ARITHMETIC, POINTWISE
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Spec
@@ -43,14 +43,9 @@ def _floor_divide(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where(y == 0, x / y, jnp.where(floored == 0, jnp.copysign(0, x / y), floored))
 
 
-def exact_quotient(x: jax.Array, y: jax.Array) -> jax.Array:
-    """Divide, in a kernel. XLA would multiply by a broadcast divisor's rounded reciprocal."""
-    x, y = jnp.broadcast_arrays(x, y)
-    return jax.lax.div(x, jax.lax.optimization_barrier(y))
-
-
 def _trunc_divide(x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.trunc(exact_quotient(*jax.lax.stop_gradient((x, y))))
+    x, y = jnp.broadcast_arrays(*jax.lax.stop_gradient((x, y)))
+    return jnp.trunc(jax.lax.div(x, y))
 
 
 def _gcd(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -125,11 +120,20 @@ def add(input: Operand, other: Operand, *, alpha: Factor = 1) -> Tensor:
     return _scaled(add_scaled_p, "add", input, other, alpha)
 
 
+def _scaling(op: Pointwise, input: Operand, other: Operand) -> Tensor:
+    """Multiply or divide. A subnormal number would be rounded up, so it is applied in 64 bits."""
+    number = other if isinstance(input, Tensor) else input
+    if type(number) is not float or not dtypes.is_subnormal(number, dtypes.float32):
+        return op.on(input, other)
+    dtype = result_type(input, other)
+    return op.on(input, other, dtype=promote_types(dtype, dtypes.float64)).to(dtype)
+
+
 @operator(inplace=True, dunder="mul", tags=ARITHMETIC)
 def mul(input: Operand, other: Operand) -> Tensor:
     """Return `input * other`."""
     tensor, number = (other, input) if type(input) is int else (input, other)
-    return affine.noted(mul_p.on(input, other), tensor, number, 0)
+    return affine.noted(_scaling(mul_p, input, other), tensor, number, 0)
 
 
 def _is_boolean(operand: Any) -> bool:
@@ -187,7 +191,7 @@ def _divide_exactly(op: Pointwise, input: Operand, other: Operand) -> Tensor:
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """Return `input / other`, rounded if `rounding_mode` is "trunc" or "floor"."""
     if rounding_mode is None:
-        return div_p.on(input, other)
+        return _scaling(div_p, input, other)
     if rounding_mode not in ("trunc", "floor"):
         raise RuntimeError(
             f"div: rounding_mode must be None, 'trunc' or 'floor', got {rounding_mode!r}"
@@ -199,7 +203,7 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
 @operator(inplace=True, tags=ARITHMETIC)
 def true_divide(input: Operand, other: Operand) -> Tensor:
     """Return `input / other`."""
-    return div_p.on(input, other)
+    return _scaling(div_p, input, other)
 
 
 @operator(inplace=True, dunder="floordiv", tags=POINTWISE)

@@ -53,7 +53,7 @@ def count_along(x: Tensor | jax.Array, dims: Shape) -> int:
 
 def accumulator(input: Tensor, dtype: DType | None) -> DType:
     """Return the type of a sum or a product: integers and Booleans become int64."""
-    return dtype or (input.dtype if is_inexact(input.dtype) else dtypes.index_dtype())
+    return dtype or (input.dtype if is_inexact(input.dtype) else dtypes.int64)
 
 
 def is_inexact(dtype: DType) -> bool:
@@ -95,7 +95,7 @@ def merged_last(x: jax.Array, dims: Shape) -> jax.Array:
 
 def as_index(x: jax.Array) -> jax.Array:
     """Inside a kernel, convert to the type of indices."""
-    return x.astype(dtypes.index_dtype().dtype)
+    return x.astype(dtypes.int64.dtype)
 
 
 class Axiswise(Primitive):

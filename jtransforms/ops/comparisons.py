@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,21 +23,15 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _is_beyond(number: int, tensor: Operand) -> bool:
-    """Return whether a Python integer is outside the 32 bits that stand for int64."""
-    if -(2**31) <= number < 2**31 or dtypes.x64_enabled():
-        return False
-    return result_type(tensor, number) is dtypes.int32
-
-
 def _comparison(name: str, function: Callable[..., Any], symbol: str) -> Binary:
     accepts = ANY if name in ("eq", "ne") else ORDERED
     op = Pointwise(name, function, accepts=accepts, widen=False, differentiable=False)
 
     def compare(input: Operand, other: Operand) -> Tensor:
         Numbers.SECOND.check(name, input, other)
-        if type(other) is int and _is_beyond(other, input):
-            other = math.inf if other > 0 else -math.inf  # on the same side of every element
+        is_beyond = type(other) is int and not -(2**31) <= other < 2**31
+        if is_beyond and result_type(input, other) is dtypes.int32:
+            return op.on(input, other, dtype=dtypes.int64)
         return op.on(input, other)
 
     compare.__doc__ = f"Return `input {symbol} other`, element by element."

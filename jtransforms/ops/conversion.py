@@ -65,9 +65,7 @@ def to(
         elif target is not None:
             dtype = target
     if dtype is not None:
-        requested, dtype = dtypes.as_numpy(dtype), dtypes.canonical(dtype)
-        # `x.double()` gives a copy, also where float32 stands for float64.
-        copy = copy or (dtypes.is_inexact(requested) and requested != dtype.dtype)
+        dtype = dtypes.canonical(dtype)
     layout = input._layout
     keeps_format = memory_format in (None, MemoryFormat.preserve_format, suggested_format(layout))
     stays = device is None or devices.device(devices.device(device).jax()) == input.device

@@ -122,7 +122,7 @@ def _einsum(equation: str, *operands: Tensor) -> Tensor:
     dtype = result_type(*tensors)
     has_plain_sum = any(label not in output and long.count(label) == 1 for label in long)
     if has_plain_sum and dtype.category < dtypes.FLOATING:
-        dtype = dtypes.index_dtype()  # as `sum` does
+        dtype = dtypes.int64  # as `sum` does
     return contract([converted(tensor, dtype) for tensor in tensors], labels, output)
 
 

@@ -157,8 +157,8 @@ def argwhere(input: Tensor) -> Tensor:
 @operator()
 def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
     """Return exactly `size` rows of `nonzero`, padded with `fill_value`. It works under `jit`."""
-    shapes.check_size("nonzero_static", (size, input.ndim), dtypes.index_dtype())
-    return apply(nonzero_p, input, dtypes.fit_number(fill_value, dtypes.index_dtype()), size=size)
+    shapes.check_size("nonzero_static", (size, input.ndim), dtypes.int64)
+    return apply(nonzero_p, input, dtypes.fit_number(fill_value, dtypes.int64), size=size)
 
 
 @operator(method=False)

@@ -12,13 +12,9 @@ import numpy as np
 from jax import lax
 
 from jtransforms.core import values
-from jtransforms.core.materializing import gathered, read_in_full
+from jtransforms.core.dtypes import working_type
 from jtransforms.core.primitive import primitive
-from jtransforms.core.state import is_tracing
-from jtransforms.core.types import Shape, Value
-
-#: An index that no dimension reaches. A write to it is dropped.
-_FAR = int(np.iinfo(np.int32).max)
+from jtransforms.core.types import FAR, Shape, Value
 
 
 class Address(NamedTuple):
@@ -71,8 +67,7 @@ def take_p(x: jax.Array, *indices: jax.Array, at: Address) -> jax.Array:
     windows = tuple(dim for dim in range(len(part)) if dim not in at.places)
     numbers = lax.GatherDimensionNumbers(windows, tuple(sorted(at.addressed)), at.addressed)
     sizes = [1 if dim in at.addressed else size for dim, size in enumerate(x.shape)]
-    taken = lax.gather(x, jnp.stack(coordinates, -1), numbers, sizes, mode="clip")
-    return gathered(taken, coordinates[0].size)
+    return lax.gather(x, jnp.stack(coordinates, -1), numbers, sizes, mode="clip")
 
 
 class _Scatter:
@@ -97,12 +92,24 @@ class _Scatter:
     def run(self, scatter: Any, x: jax.Array, rows: jax.Array, only: Any = None) -> jax.Array:
         """Scatter the rows. `only` marks some of them, no two of which go to one place."""
         first, *rest = self.coordinates
-        starts = jnp.stack([first if only is None else jnp.where(only, first, _FAR), *rest], -1)
+        starts = jnp.stack([first if only is None else jnp.where(only, first, FAR), *rest], -1)
         dims = self.at.addressed
         numbers = lax.ScatterDimensionNumbers(tuple(range(1, rows.ndim)), tuple(sorted(dims)), dims)
         is_unique = only is not None or self.count == 1
         result: jax.Array = scatter(x, starts, rows, numbers, unique_indices=is_unique, mode="drop")
         return result
+
+    def add(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+        """Add the rows. Half precision is summed in float32, at a cost that goes by their number."""
+        is_few = (
+            type(x.size) is type(rows.size) is int and self.count > 1 and 16 * rows.size < x.size
+        )
+        if not is_few or working_type(x.dtype) == x.dtype:
+            return self.run(lax.scatter_add, x, rows)
+        keys = self.keys()
+        firsts = jnp.searchsorted(jnp.sort(keys), keys)
+        totals = jax.ops.segment_sum(values.widened(rows), firsts, self.count)[firsts]
+        return self.run(lax.scatter_add, x, totals.astype(x.dtype), self.last_rows())
 
     def keys(self) -> jax.Array:
         """Return one number for each row's place."""
@@ -125,7 +132,7 @@ def _ends_of_runs(keys: jax.Array) -> jax.Array:
     return jnp.append(keys[1:] != keys[:-1], True)
 
 
-@primitive("put_at", linear=True, writes=True)
+@primitive("put_at", linear=True)
 def put_p(x: jax.Array, source: Any, *indices: jax.Array, at: Address, add: bool) -> jax.Array:
     """Write or add `source`, which broadcasts, to the part. Indices out of range are dropped."""
     scatter = _Scatter(x, indices, at)
@@ -133,7 +140,7 @@ def put_p(x: jax.Array, source: Any, *indices: jax.Array, at: Address, add: bool
         return x
     rows = scatter.rows(source)
     if add:
-        return scatter.run(lax.scatter_max if x.dtype == bool else lax.scatter_add, x, rows)
+        return scatter.run(lax.scatter_max, x, rows) if x.dtype == bool else scatter.add(x, rows)
     may_conflict = scatter.count != 1 and jnp.ndim(source) > 0
     return scatter.run(lax.scatter, x, rows, scatter.last_rows() if may_conflict else None)
 
@@ -160,7 +167,7 @@ def extreme(dtype: Any, *, highest: bool) -> Any:
     return math.inf if highest else -math.inf
 
 
-@primitive("reduce_at", writes=True)
+@primitive("reduce_at")
 def reduce_p(
     x: jax.Array, source: Any, *indices: jax.Array, at: Address, how: str, include_self: bool
 ) -> jax.Array:
@@ -178,9 +185,9 @@ def reduce_p(
         return _multiply(scatter, x, rows)
     if how in ("amax", "amin"):
         return scatter.run(lax.scatter_max if how == "amax" else lax.scatter_min, x, rows)
-    total = scatter.run(lax.scatter_add, x, rows)
     if how == "sum":
-        return total
+        return scatter.add(x, rows)
+    total = scatter.run(lax.scatter_add, values.widened(x), values.widened(rows))
     shape = [size if dim in at.addressed else 1 for dim, size in enumerate(x.shape)]
     ones = jnp.ones((scatter.count, *[1] * (rows.ndim - 1)), jnp.int32)
     counts = scatter.run(lax.scatter_add, jnp.full(shape, include_self, jnp.int32), ones)
@@ -188,16 +195,9 @@ def reduce_p(
     return (total // counts if x.dtype.kind in "iu" else total / counts).astype(x.dtype)
 
 
-def source_for(indices: Sequence[Any], source: Value) -> Value:
-    """Prepare a scatter's source. XLA makes a scatter of one row a slice update, perhaps in place."""
-    is_one_row = all(size == 1 for index in indices for size in index.shape)
-    return read_in_full(source) if is_one_row and is_tracing() else source
-
-
 def _take_vjp(operands: Any, cotangents: Any, wanted: Any, *, at: Address) -> tuple[Value]:
     (x, *indices), (cotangent,) = operands, cotangents
-    part = source_for(indices, cotangent)
-    return (put_p(values.zeros_like(x), part, *indices, at=at, add=True),)
+    return (put_p(values.zeros_like(x), cotangent, *indices, at=at, add=True),)
 
 
 def _put_vjp(operands: Any, cotangents: Any, wanted: Any, *, at: Address, add: bool) -> Any:
@@ -246,7 +246,7 @@ def locate_p(
     first, *rest = (places // stride % size for size, stride in zip(*base, strict=True))
     inside = [(c >= 0) & (c < shape[d]) for c, d in zip(coordinates, at.addressed, strict=True)]
     is_valid = lax.broadcast_in_dim(jnp.stack(inside).all(0), part, at.places)
-    return jnp.where(is_valid, first, _FAR), *rest
+    return jnp.where(is_valid, first, FAR), *rest
 
 
 def _set_positions(mask: jax.Array, size: int, fill: Any) -> jax.Array:

@@ -18,7 +18,7 @@ def choose(mask: Tensor, selected: Tensor, other: Operand) -> Tensor:
 
 def count_set(mask: Tensor) -> Tensor:
     """Return how many elements of a mask are true."""
-    ones = values.cast(access.read(mask), dtypes.index_dtype())
+    ones = values.cast(access.read(mask), dtypes.int64)
     return wrap(values.sum_p(ones, dims=tuple(range(mask.ndim))))
 
 

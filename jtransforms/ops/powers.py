@@ -105,7 +105,7 @@ def float_power(input: Operand, exponent: Operand) -> Tensor:
     """Return `input ** exponent` in the widest floating-point or complex type."""
     Numbers.EITHER.check("float_power", input, exponent)
     widest = dtypes.complex128 if result_type(input, exponent).is_complex else dtypes.float64
-    return _pow(input, exponent, dtypes.narrowed(widest))
+    return _pow(input, exponent, widest)
 
 
 def _exp2(x: jax.Array) -> jax.Array:

@@ -27,7 +27,7 @@ __all__ = ["arange", "eye", "linspace", "logspace", "tril_indices", "triu_indice
 
 @primitive("arange", differentiable=False)
 def arange_p(start: jax.Array, step: jax.Array, *, count: int, dtype: np.dtype[Any]) -> jax.Array:
-    return (start + step * jax.lax.iota(dtypes.index_dtype().dtype, count)).astype(dtype)
+    return (start + step * jax.lax.iota(dtypes.int64.dtype, count)).astype(dtype)
 
 
 @primitive("eye", differentiable=False)
@@ -107,7 +107,7 @@ def _counted(
     start = 0 if start is None else start
     if dtype is None:
         is_real = any(isinstance(number, float) for number in (start, end, step))
-        dtype = dtypes.get_default_dtype() if is_real else dtypes.index_dtype()
+        dtype = dtypes.get_default_dtype() if is_real else dtypes.int64
     if dtype.category not in (dtypes.INTEGRAL, dtypes.FLOATING):
         raise NotImplementedError(f"arange is not implemented for {dtype}. Convert the result.")
     count = _count(start, end, step)

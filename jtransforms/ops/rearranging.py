@@ -38,7 +38,7 @@ def repeat_each_p(x: jax.Array, *, count: int, dim: int) -> jax.Array:
 
 @primitive("repeated_positions", differentiable=False)
 def repeated_positions_p(counts: jax.Array, *, total: int) -> jax.Array:
-    ends = jnp.cumsum(counts, dtype=dtypes.index_dtype().dtype)
+    ends = jnp.cumsum(counts, dtype=dtypes.int64.dtype)
     steps = jnp.zeros(total, ends.dtype).at[ends[:-1]].add(1, mode="drop")
     return jnp.cumsum(steps).astype(counts.dtype)
 

@@ -10,11 +10,12 @@ from jtransforms.core import dtypes, viewing, views
 from jtransforms.core.apply import copied
 from jtransforms.core.layout import preserved_strides
 from jtransforms.core.operator import attribute, operator
-from jtransforms.core.state import is_tracing, state
+from jtransforms.core.state import state
 from jtransforms.core.tags import INPLACE, POINTWISE, VIEW
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.view_kernels import Cut
 from jtransforms.core.viewing import view_of
+from jtransforms.xla.tracing import is_tracing
 
 __all__ = [
     "conj",
@@ -41,8 +42,6 @@ def is_dtype(candidate: object) -> bool:
 def view_dtype(input: Tensor, dtype: Any) -> Tensor:
     """View the same bytes as another type. Such a view has no derivative."""
     target = dtypes.canonical(dtype)
-    if target.itemsize != dtypes.as_numpy(dtype).itemsize and dtypes.as_numpy(dtype) != np.int64:
-        raise RuntimeError(f"view: reading bytes as {dtype} needs jax_enable_x64")
     if target is input.dtype:
         return view_of(input)
     return view_of(viewing.detached(input), views.bitcast(dtype=target.dtype))

@@ -14,7 +14,6 @@ from jtransforms.core.operator import Operand, alias, operator
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tags import POINTWISE
 from jtransforms.core.tensor import Tensor
-from jtransforms.ops.arithmetic import exact_quotient
 from jtransforms.ops.elementwise import (
     REAL,
     Numbers,
@@ -50,8 +49,8 @@ nextafter = binary(
 
 def _round_to(x: jax.Array, scale: jax.Array, *, is_coarse: bool) -> jax.Array:
     if is_coarse:
-        return jnp.round(exact_quotient(x, scale)) * scale
-    return exact_quotient(jnp.round(x * scale), scale)
+        return jnp.round(x / scale) * scale
+    return jnp.round(x * scale) / scale
 
 
 round_p = Pointwise("round", jnp.round, accepts=REAL, differentiable=False)

@@ -30,7 +30,7 @@ def _running_extreme(
 ) -> tuple[jax.Array, jax.Array]:
     keys = jax.lax.stop_gradient(x.astype("uint8") if x.dtype == bool else x)
     is_record = (keys == accumulate(keys, axis)) | jnp.isnan(keys)
-    positions = jax.lax.broadcasted_iota(dtypes.index_dtype().dtype, x.shape, axis)
+    positions = jax.lax.broadcasted_iota(dtypes.int64.dtype, x.shape, axis)
     indices = jax.lax.cummax(jnp.where(is_record, positions, 0), axis)
     return jnp.take_along_axis(x, indices, axis), indices
 

@@ -70,7 +70,7 @@ def _search(
             f"dimension; got shapes {tuple(edges.shape)} and {shape}"
         )
     if sorter is not None:
-        if sorter.shape != edges.shape or sorter.dtype is not dtypes.index_dtype():
+        if sorter.shape != edges.shape or sorter.dtype is not dtypes.int64:
             raise RuntimeError(
                 f"{name}: sorter must be int64 of shape {tuple(edges.shape)}, as from argsort; "
                 f"got {sorter.dtype} of shape {tuple(sorter.shape)}"
@@ -79,7 +79,7 @@ def _search(
         message = f"{name}: sorter index {{}} is out of range for size {size}"
         checks.check(read(sorter), lambda i: (i < 0) | (i >= size), RuntimeError, message)
     edges, input, common = _comparable(name, edges, input)
-    side, dtype = "right" if right else "left", dtypes.int32 if out_int32 else dtypes.index_dtype()
+    side, dtype = "right" if right else "left", dtypes.int32 if out_int32 else dtypes.int64
     return apply(searchsorted_p, edges, input, sorter, side=side, common=common, dtype=dtype.dtype)
 
 

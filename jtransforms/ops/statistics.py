@@ -17,7 +17,6 @@ from jtransforms.core.primitive import primitive
 from jtransforms.core.promotion import Promotion
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.values import widened
-from jtransforms.ops.arithmetic import exact_quotient
 from jtransforms.ops.axiswise import as_index
 
 __all__ = ["bincount", "corrcoef", "cov", "histc", "histogram"]
@@ -53,7 +52,7 @@ def histogram_range_p(x: jax.Array, low: Any, high: Any, *, from_data: bool, pad
 @primitive("histc", differentiable=False)
 def histc_p(x: jax.Array, ends: jax.Array, *, bins: int) -> jax.Array:
     points, (low, high) = widened(x), widened(ends)
-    positions = jnp.minimum(as_index(exact_quotient((points - low) * bins, high - low)), bins - 1)
+    positions = jnp.minimum(as_index((points - low) * bins / (high - low)), bins - 1)
     is_inside = (points >= low) & (points <= high)
     return _tally(jnp.where(is_inside, positions, bins), None, bins).astype(x.dtype)
 
@@ -102,9 +101,9 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
             "under vmap and jit. Pass a larger minlength."
         )
         checks.check(value, lambda x: as_index(x) >= length, RuntimeError, message)
-    shapes.check_size("bincount", (length,), dtypes.index_dtype())
+    shapes.check_size("bincount", (length,), dtypes.int64)
     if weights is not None and weights.dtype is not dtypes.float32:
-        weights = weights.to(dtypes.narrowed(dtypes.float64))
+        weights = weights.to(dtypes.float64)
     return apply(bincount_p, input, weights, length=length)
 
 

@@ -41,7 +41,7 @@ class finfo(_Limits):
 
 
 class iinfo(_Limits):
-    """The limits of an integer type. Without 64-bit mode, int64 has those of int32."""
+    """The limits of an integer type."""
 
     def __init__(self, type: Any) -> None:
         dtype = dtypes.canonical(type)

@@ -7,11 +7,12 @@ from jtransforms.core.apply import copied
 from jtransforms.core.devices import MemoryFormat, memory_format, strides_for, suggested_format
 from jtransforms.core.layout import is_packed
 from jtransforms.core.operator import Operand, operator
-from jtransforms.core.state import is_tracing, state
+from jtransforms.core.state import state
 from jtransforms.core.tags import INPLACE, POINTWISE, VIEW
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims
 from jtransforms.ops.views import as_strided
+from jtransforms.xla.tracing import is_tracing
 
 __all__ = ["clone", "fill", "fill_", "resize_as_", "zero_"]
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jtransforms.core import access, convert, dtypes, history, trees, values
+from jtransforms.core import access, checks, convert, dtypes, history, trees, values
 from jtransforms.core.autodiff import GradLevel, JvpLevel
 from jtransforms.core.batching import VmapLevel
 from jtransforms.core.devices import at_home, home_of
@@ -22,10 +22,10 @@ from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.meshes import varying_alike
 from jtransforms.core.primitive import Wrapper, has_derivative, shed, top_level
 from jtransforms.core.pytree import LiveLeaf
-from jtransforms.core.subsets import Mask, chosen, merged, spread
 from jtransforms.core.tape import Node
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Spec, Value
+from jtransforms.xla.subsets import Mask, chosen, merged, spread
 
 #: A JAX function from a list of arrays to a list of arrays.
 Flat = Callable[[Sequence[Value]], Sequence[Value]]
@@ -105,6 +105,8 @@ class _Pullback:
     constants: list[Any]
     #: Each output's sharding. Along Explicit mesh axes, JAX needs the same of its cotangent.
     homes: Sequence[Any] = ()
+    #: Whether the call ran in JAX's 64-bit mode.
+    is_wide: bool = False
 
     def __call__(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> list[Value]:
         given = [
@@ -120,7 +122,8 @@ class _Pullback:
             (gradients,) = self.structure.unflatten(leaves)(seeds)
             return [convert.from_jax(jax.numpy.conj(gradient)) for gradient in gradients]
 
-        return spread(_bind(pull, [*saved, *given]), self.wanted)
+        with jax.enable_x64(self.is_wide):
+            return spread(_bind(pull, [*saved, *given]), self.wanted)
 
 
 def _recorded(level: GradLevel, function: Flat, operands: Sequence[Value]) -> list[Value]:
@@ -128,6 +131,7 @@ def _recorded(level: GradLevel, function: Flat, operands: Sequence[Value]) -> li
     if not level.records:
         return _bind(function, inner)
     pullback = _Pullback(tuple(edge is not None for edge in edges), [], None, [])
+    pullback.is_wide = jax.enable_x64.value
 
     def with_residuals(given: Sequence[Value]) -> list[Value]:
         (arrays,) = varying_alike(given)
@@ -172,6 +176,29 @@ def _as_tensor(value: Value) -> Any:
     return value
 
 
+def _in_32_bits(value: Value) -> Value:
+    """Narrow integers for JAX's default mode, which would wrap those that do not fit."""
+    if not dtypes.is_64_bit(value.dtype):
+        return value
+    narrow = np.dtype(f"{value.dtype.kind}4")
+    checks.check(
+        value,
+        _Overflows(narrow),
+        OverflowError,
+        f"call_jax: {{}} does not fit in {narrow}, the widest such type that JAX has by default. "
+        "Make the call under `with jax.enable_x64(True):`.",
+    )
+    return values.cast(value, narrow)
+
+
+@dataclass(frozen=True)
+class _Overflows:
+    dtype: np.dtype[Any]
+
+    def __call__(self, x: Any) -> Any:
+        return x.astype(self.dtype).astype(x.dtype) != x
+
+
 @api_boundary
 def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a JAX function on tensors, as one operation that all our transforms understand.
@@ -179,6 +206,9 @@ def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     Tensors anywhere in the arguments' pytrees reach `fn` as `jax.Array`s, and other leaves as they
     are. Arrays in its result come back as tensors, apart from PRNG keys. A tensor that a transform
     is tracking must be an argument, not captured by `fn`.
+
+    With a float64 or complex128 tensor, `fn` runs in JAX's 64-bit mode. Outside that mode, int64
+    tensors arrive as int32, and an entry that does not fit raises.
     """
     leaves, structure = trees.flatten((args, kwargs))
     trees.check_dense("call_jax", leaves)
@@ -195,5 +225,10 @@ def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_array[:] = [isinstance(result, jax.Array) for result in others]
         return chosen(others, is_array)
 
-    outputs = _bind(flat, list(map(convert.to_value, chosen(leaves, is_tensor))))
+    operands = list(map(convert.to_value, chosen(leaves, is_tensor)))
+    is_wide = jax.enable_x64.value or any(
+        has_derivative(x) and dtypes.is_64_bit(x.dtype) for x in operands
+    )
+    with jax.enable_x64(is_wide):
+        outputs = _bind(flat, operands if is_wide else list(map(_in_32_bits, operands)))
     return trees.unflatten(arrangement, merged(others, is_array, list(map(_as_tensor, outputs))))

@@ -18,6 +18,7 @@ from jtransforms.transforms.staging.encoding import Encoder
 from jtransforms.transforms.staging.inputs import Inputs
 from jtransforms.transforms.staging.packing import Packer, can_stage, components, unpack
 from jtransforms.transforms.staging.program import Program
+from jtransforms.xla.tracing import x64
 
 
 @dataclass
@@ -33,7 +34,8 @@ class _Recompute:
         for value in saved[count:]:
             packer.pack(value)
         # Without the barrier, XLA would merge the two runs and keep the values after all.
-        given, cotangents = jax.lax.optimization_barrier((packer.leaves, list(cotangents)))
+        with x64():
+            given, cotangents = jax.lax.optimization_barrier((packer.leaves, list(cotangents)))
         leaves = program.leaves_after(
             given, program.executable.inline(*given, closed_over=saved[:count])
         )

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from jtransforms.core import access, trees, values, views
 from jtransforms.core.primitive import Primitive
-from jtransforms.core.state import is_tracing
 from jtransforms.core.storage import Storage
 from jtransforms.core.tensor import wrap
 from jtransforms.core.types import Value
@@ -18,6 +17,7 @@ from jtransforms.core.viewing import view_of
 from jtransforms.transforms.staging.bodies import Values
 from jtransforms.transforms.staging.loops import Schedule, loop
 from jtransforms.transforms.staging.regions import Region
+from jtransforms.xla.tracing import is_tracing
 
 #: A mapped function's flat results, the batch dimension of each (or `None`), and their structure.
 Stacked = tuple[list[Any], list[int | None], trees.Structure]

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jtransforms.core import access, convert, history, trees, viewing
+from jtransforms.core import access, convert, dtypes, history, trees, viewing
 from jtransforms.core.apply import evaluate
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.layout import Layout, dense_layout
@@ -16,19 +17,42 @@ from jtransforms.core.primitive import Primitive
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import NUMBER_TYPES, Value
 from jtransforms.core.views import View
+from jtransforms.xla.tracing import x64
 
 Kernel = Callable[..., Any]
 K = TypeVar("K", bound=Kernel)
 
 
+def _in_32_bits(x: Any) -> Any:
+    """Return an array as JAX's default mode would have made it."""
+    with jax.enable_x64(False):
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    return jnp.asarray(x, dtype) if dtype != x.dtype else x
+
+
+def _as_number(x: Value) -> Value:
+    """Give a Python number, which arrives in 64 bits, the width of the running mode."""
+    if not getattr(x, "weak_type", False):
+        return x
+    return jax.lax.convert_element_type(x, type(x.dtype.type().item()))
+
+
 def _strongly_typed(kernel: Kernel) -> Kernel:
+    """Adapt a user's kernel. It sees 64-bit mode only if the user or an operand asks for it."""
+    is_chosen = jax.enable_x64.value
+
     def call(*operands: Value, **static: Any) -> Any:
-        result = kernel(*operands, **static)
+        arrays = [x for x in operands if isinstance(x, jax.Array) and not x.weak_type]
+        kinds = {x.dtype.kind for x in arrays if dtypes.is_64_bit(x.dtype)}
+        with jax.enable_x64(is_chosen or bool(kinds)):
+            result = kernel(*map(_as_number, operands), **static)
         outputs = result if isinstance(result, (tuple, list)) else [result]
         if not outputs or not all(isinstance(y, (jax.Array, np.ndarray)) for y in outputs):
             raise TypeError(f"the kernel must return an array or a tuple of arrays, got {result!r}")
-        arrays = tuple(convert.from_jax(jax.numpy.asarray(output)) for output in outputs)
-        return arrays if outputs is result else arrays[0]
+        keeps_floats = is_chosen or not kinds.isdisjoint("fc")
+        typed = [y if keeps_floats or y.dtype.kind not in "fc" else _in_32_bits(y) for y in outputs]
+        found = tuple(convert.from_jax(jnp.asarray(y)) for y in typed)
+        return found if outputs is result else found[0]
 
     return call
 
@@ -127,7 +151,8 @@ class UserView:
 
     def _layout(self, base: Layout, *state: Value, **static: Any) -> Layout:
         spec = jax.ShapeDtypeStruct(base.shape, base.dtype.dtype)
-        result = jax.eval_shape(self.read.compiled(static), spec, *map(_spec, state))
+        with x64():
+            result = jax.eval_shape(self.read.compiled(static), spec, *map(_spec, state))
         if isinstance(result, tuple):
             raise TypeError(f"{self._view.name}: the kernel of a view must return one array")
         dense = dense_layout(result.shape, result.dtype)

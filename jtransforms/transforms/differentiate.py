@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jtransforms.core import access, convert, dtypes, trees, viewing
-from jtransforms.core.autodiff import DifferentiatingLevel
+from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel
 from jtransforms.core.guards import may_intersect
 from jtransforms.core.layout import Layout, overlaps_itself
 from jtransforms.core.primitive import shed
@@ -169,6 +169,12 @@ def run(
         access.check_write(primals[i], name)
     for i in written:
         access.write(primals[i], access.read(copies[i]), name)
+    for view in list(level.views.values()) if isinstance(level, GradLevel) else ():
+        if (
+            all(mapping.alive for mapping, _ in view._layout.mapped)
+            and view._storage.born < level.serial
+        ):
+            viewing.silence(view)
     _release([outputs, aux], admitted)
     return Outcome(outputs, found, output_structure, aux)
 

@@ -15,9 +15,9 @@ from jtransforms.core.custom_rule import Values, with_rule
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import has_derivative
 from jtransforms.core.storage import Storage
-from jtransforms.core.subsets import Mask
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Spec, Value
+from jtransforms.xla.subsets import Mask
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from jtransforms.core import trees
 from jtransforms.core.errors import trim_traceback, warn
-from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.state import state
 from jtransforms.transforms.staging import calls
 from jtransforms.transforms.staging.direct import DirectCalls
 from jtransforms.transforms.staging.encoding import Decoder, Encoder, Form
@@ -17,6 +17,7 @@ from jtransforms.transforms.staging.mirroring import mirrored
 from jtransforms.transforms.staging.packing import can_stage
 from jtransforms.transforms.staging.program import Program, Programs
 from jtransforms.transforms.vmap import name_of
+from jtransforms.xla.tracing import EAGER, trace_state
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -23,6 +23,8 @@ from jtransforms.transforms.graphs.lowered import Lowered, Name
 from jtransforms.transforms.graphs.recorder import Recorder
 from jtransforms.transforms.graphs.source import Source
 from jtransforms.transforms.vmap import name_of
+from jtransforms.xla import sealing
+from jtransforms.xla.tracing import x64
 
 
 def _with_tensors(name: str, leaves: Sequence[Any]) -> list[Any]:
@@ -89,10 +91,16 @@ class Graph:
         names: list[str] | None = None
         homes = [(access.locate(x), x._layout) for x in examples]
 
-        def traced(*arrays: Value) -> list[Value]:
+        is_wide = jax.enable_x64.value
+
+        def flat(*arrays: Value) -> list[Value]:
             nonlocal names
             outer = state.recorder
-            with Recorder(self._name) as recorder, grad_mode(True, floor=0):
+            with (
+                jax.enable_x64(is_wide),
+                Recorder(self._name) as recorder,
+                grad_mode(True, floor=0),
+            ):
                 recorders.append(recorder)
                 inputs = list(map(private_copy, examples, arrays))
                 for copy, home in zip(inputs, homes, strict=True):
@@ -117,7 +125,8 @@ class Graph:
                     state.recorder = outer
 
         specs = [jax.ShapeDtypeStruct(x._layout.shape, x.dtype.dtype) for x in examples]
-        closed = jax.make_jaxpr(traced)(*specs)
+        with x64():
+            closed, _ = sealing.traced(flat, *specs)
         (recorder,) = recorders
         self._needs_strides = recorder.depends_on_strides
         self._offsets = {at: examples[at].storage_offset() for at in recorder.placed_inputs()}

@@ -2,6 +2,8 @@ import itertools
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -23,7 +25,7 @@ NAMES = [
 ]
 
 
-def test_promotion_is_pytorchs(torch, x64):
+def test_promotion_is_pytorchs(torch):
     def operands(xp):
         tensors = [
             xp.zeros(shape, dtype=getattr(xp, name)) for name in NAMES for shape in ((), (1,))
@@ -35,41 +37,68 @@ def test_promotion_is_pytorchs(torch, x64):
         assert jt.result_type(*ours).name == want.replace("complex32", "complex64"), theirs
 
 
-def test_a_batched_scalar_promotes_as_a_scalar(x64):
+def test_a_batched_scalar_promotes_as_a_scalar():
     scaled = jt.vmap(jt.mul)(jt.ones(2, 3), jt.ones(2, dtype=jt.float64))
     assert scaled.dtype is jt.float32
 
 
-def test_int64_means_int32_without_64_bit_mode(both_widths):
-    x = jt.tensor([1, 2])
-    assert x.dtype == jt.int64
-    assert (x.dtype == jt.int32) is not both_widths
-    if both_widths:
-        assert jt.tensor(2**40).item() == 2**40
-    else:
-        for data in (2**40, np.array([2**40])):
-            with pytest.raises(RuntimeError, match="jax_enable_x64"):
-                jt.tensor(data)
+def test_64_bit_types_are_real_in_either_mode(both_widths):
+    stamps = jt.tensor(1_750_000_000 * 10**9 + np.array([0, 15, 40]))
+    assert stamps.dtype is jt.int64 and jt.int64 != jt.int32
+    seconds = jt.tensor(1.75e9 + np.arange(3) / 4)
+    for wrap in (lambda f: f, jt.jit, jax.jit):
+        assert wrap(jt.diff)(stamps).tolist() == [15, 25]
+        assert wrap(lambda t: (t - t[0]) * 0.1)(seconds).tolist() == [0, 0.025, 0.05]
+        assert wrap(lambda t: t * 1j + 0.1)(seconds).dtype is jt.complex128
+    assert jax.enable_x64.value is both_widths
 
 
-def test_importing_changes_nothing_and_float64_warns_once():
+def test_the_users_code_runs_in_the_users_mode(both_widths):
+    seen = []
+
+    def note(x):
+        seen.append(jnp.zeros(1).dtype == np.float64)
+        return x + 1
+
+    x = jt.tensor(2**40)
+    jt.make_fx(note)(x)
+    jt.jit(lambda x: jt.cond(x > 0, note, note, (note(x),)))(x)
+    assert jt.scan(lambda c, _: (note(c), None), x, length=3)[0].item() == 2**40 + 3
+    assert set(seen) == {both_widths}
+
+
+def test_importing_and_64_bit_work_leave_jax_as_it_was():
     script = """
-import sys, warnings, jax
+import sys, jax
 before = dict(jax.config.values)
 import jtransforms as jt
-assert "torch" not in sys.modules and before == dict(jax.config.values)
-jax.config.update("jax_enable_x64", False)
-with warnings.catch_warnings(record=True) as seen:
-    warnings.simplefilter("always")
-    assert jt.zeros(1, dtype=jt.float64).double().dtype is jt.float32
-assert ["jax_enable_x64" in str(w.message) for w in seen] == [True]
+assert "torch" not in sys.modules
+assert (jt.zeros(1, dtype=jt.float64) + 0.1).item() == 0.1
+assert before == dict(jax.config.values) and jax.numpy.zeros(1).dtype == "float32"
 """
     root = jt.__path__[0] + "/.."
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=root)
+    subprocess.run([sys.executable, "-W", "error", "-c", script], check=True, cwd=root)
 
 
-@pytest.mark.filterwarnings("ignore:.*jax_enable_x64")
-def test_a_conversion_to_float64_is_a_copy_in_either_mode(both_widths):
-    x = jt.zeros(2)
-    x.double().add_(1), x.to(jt.float64).add_(1), x.float().add_(5)
-    assert x.tolist() == [5, 5]
+@pytest.mark.parametrize("wrap", [lambda f: f, jt.jit])
+def test_call_jax_narrows_nothing_silently(wrap):
+    call = wrap(lambda x: jt.call_jax(lambda a: a + jnp.ones((), a.dtype) / 10, x))
+    assert call(jt.tensor(2.0**40, dtype=jt.float64)).item() == 2.0**40 + 0.1
+    assert call(jt.tensor(2)).dtype is jt.float32
+    with pytest.raises(OverflowError, match="1099511627776 does not fit in int32"):
+        call(jt.tensor(2**40))
+    with jax.enable_x64(True):
+        assert call(jt.tensor(2**40)).item() == 2**40 + 0.1
+    slope = wrap(jt.grad(lambda x: jt.call_jax(lambda a: a * 0.1, x)))
+    assert slope(jt.ones((), dtype=jt.float64)).item() == 0.1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_users_kernel_keeps_its_default_types_and_wide_operands():
+    shifted = jt.extend.define_primitive(
+        lambda x, i, by: (x + jnp.zeros(2).at[i % 2].add(by), i + 1)
+    )
+    x, i = shifted(jt.ones(2), jt.tensor(2**40), 0.5)
+    assert (x.dtype, x.tolist(), i.item()) == (jt.float32, [1.5, 1], 2**40 + 1)
+    assert shifted(jt.ones(2), jt.tensor(1).int(), 0.5)[0].dtype is jt.float32
+    assert shifted(jt.zeros(2).double(), jt.tensor(0), 0.1)[0].tolist() == [0.1, 0]

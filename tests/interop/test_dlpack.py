@@ -48,11 +48,11 @@ def test_an_import_survives_the_donation_of_its_source():
     assert_close(jnp.from_dlpack(ours), np.full(LARGE, 2))
 
 
-def test_any_strides_come_in_and_wide_integers_must_fit():
+def test_any_strides_come_in_and_wide_integers_stay_whole():
     source = np.broadcast_to(np.arange(6)[::-2], (2, 3))
     assert jt.from_dlpack(source).tolist() == [[5, 3, 1]] * 2
-    with jax.enable_x64(False), pytest.raises(RuntimeError, match="jax_enable_x64"):
-        jt.from_dlpack(np.array([2**40]))
+    wide = jt.from_dlpack(np.array([2**40 + 1]))
+    assert wide.tolist() == np.from_dlpack(wide.cpu()).tolist() == [2**40 + 1]
 
 
 def test_a_request_to_share_memory_is_refused():

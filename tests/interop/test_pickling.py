@@ -110,16 +110,13 @@ def test_a_later_format_is_refused():
         jt.serialization.rebuild_storage(2, "float32", np.ones(1), (1,))
 
 
-@pytest.mark.filterwarnings("ignore:.*is not available")
-def test_64_bit_data_is_narrowed_only_where_its_meaning_survives():
-    with jax.enable_x64(True):
-        wide = jt.tensor([1.0, 2.0], dtype=jt.float64)
-        plain, bits, large = map(pickle.dumps, [wide[1:], wide.view(jt.int32), jt.tensor(2**40)])
-    with jax.enable_x64(False):
-        assert pickle.loads(plain).tolist() == [2]
-        for data in (bits, large):
-            with pytest.raises(RuntimeError, match="jax_enable_x64"):
-                pickle.loads(data)
+def test_64_bit_data_comes_back_whole():
+    wide = jt.tensor([0.1, 2.0], dtype=jt.float64)
+    plain, bits, large = pickle.loads(
+        pickle.dumps([wide[:1], wide.view(jt.int32), jt.tensor(2**40)])
+    )
+    assert (plain.item(), large.item()) == (0.1, 2**40)
+    assert bits.tolist() == np.array([0.1, 2.0]).view(np.int32).tolist()
 
 
 @pytest.mark.parametrize("transform", [jt.vmap, jt.grad, jt.jit, jax.jit])

@@ -3,12 +3,11 @@
 import math
 import operator
 
-import jax
 import numpy as np
 import pytest
 
 import jtransforms as jt
-from support import assert_close, check_op, normal
+from support import assert_close, check_op, equations_of, normal
 
 INTEGERS = np.array([7, -7, 6, 0, -1], np.int32)
 DIVISORS = np.array([2, 2, -4, 3, -1], np.int32)
@@ -43,14 +42,13 @@ def test_broadcast_arithmetic_matches_pytorch(function):
 
 
 def test_promotion_follows_kinds_before_widths(both_widths):
-    whole = jt.int64 if both_widths else jt.int32
     half, byte, mask = (jt.ones(2, dtype=kind) for kind in (jt.float16, jt.uint8, jt.bool))
     assert (half * 2.5).dtype is (half + jt.tensor(1.0)).dtype is (half**2).dtype is jt.float16
     assert (byte + 300).tolist() == [45, 45]
     assert (byte / byte).dtype is (byte**0.5).dtype is byte.exp().dtype is jt.float32
-    assert (mask + 1).dtype is (mask**2).dtype is whole
+    assert (mask + 1).dtype is (mask**2).dtype is jt.int64
     assert (mask + mask).dtype is (mask**True).dtype is jt.bool
-    assert jt.float_power(byte, 2).dtype is (jt.float64 if both_widths else jt.float32)
+    assert jt.float_power(byte, 2).dtype is jt.float64
 
 
 def test_results_keep_the_order_of_dimensions():
@@ -119,7 +117,7 @@ def test_common_arithmetic_is_plain_in_a_jaxpr():
         x = jt.as_tensor(x)
         return ((x * x + x) / x).square().pow(2).jax()
 
-    equations = jax.make_jaxpr(function)(normal(3)).eqns
+    equations = equations_of(function, normal(3))
     assert [each.primitive.name for each in equations] == [
         "mul",
         "add",

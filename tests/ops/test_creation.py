@@ -76,7 +76,7 @@ def test_numpy_operands_work_on_either_side():
     ],
     ids=lambda data: type(data).__name__,
 )
-def test_tensor_infers_what_pytorch_infers(torch, x64, data):
+def test_tensor_infers_what_pytorch_infers(torch, data):
     got, want = jt.tensor(data), torch.tensor(data)
     assert (got.shape, got.dtype.name) == (want.shape, str(want.dtype).removeprefix("torch."))
     assert got.tolist() == want.tolist()
@@ -88,7 +88,7 @@ def test_bfloat16_data_keeps_its_type():
     assert jt.tensor(data).dtype is jt.tensor(list(data)).dtype is jt.bfloat16
 
 
-def test_large_integers_beside_floats_stay_exact(x64):
+def test_large_integers_beside_floats_stay_exact():
     assert jt.tensor([2**53 + 1, 1.0], dtype=jt.int64).tolist() == [2**53 + 1, 1]
 
 
@@ -131,12 +131,10 @@ def test_numpy_data_is_copied_and_tensors_are_shared():
         (lambda: jt.tensor([1, None]), TypeError),
         (lambda: jt.tensor(np.array(["1"]), dtype=jt.float32), TypeError),
         (lambda: jt.tensor([1j], dtype=jt.float32), TypeError),
-        (lambda: jt.tensor([2**40]), RuntimeError),
+        (lambda: jt.tensor([2**40], dtype=jt.int32), RuntimeError),
         (lambda: jt.tensor([2**70]), RuntimeError),
         (lambda: jt.tensor([300], dtype=jt.uint8), RuntimeError),
-        (lambda: jt.tensor(np.array([2**40])), RuntimeError),
-        (lambda: jt.tensor(np.array([2**31], np.uint32), dtype=jt.long), RuntimeError),
-        (lambda: jt.tensor(np.array([3e9]), dtype=jt.long), RuntimeError),
+        (lambda: jt.full((2,), 1e300), RuntimeError),
         (lambda: jt.tensor(range(10**15)), RuntimeError),
         (lambda: jt.from_numpy([1]), TypeError),
         (lambda: jt.asarray(GRID, copy=False), ValueError),
@@ -151,14 +149,14 @@ def test_numpy_data_is_copied_and_tensors_are_shared():
         (lambda: jt.arange(3, 1), RuntimeError),
         (lambda: jt.arange(jt.inf), RuntimeError),
         (lambda: jt.arange(0, 1, 1e-300), RuntimeError),
-        (lambda: jt.arange(2**31 - 1, 2**31 + 1), RuntimeError),
+        (lambda: jt.arange(2**63 - 1, 2**63 + 1), RuntimeError),
         (lambda: jt.linspace(0, 1, -1), RuntimeError),
         (lambda: jt.linspace(0, 1j, 3, dtype=jt.float32), RuntimeError),
         (lambda: jt.eye(-1), RuntimeError),
     ],
 )
 def test_bad_input_raises(make, error):
-    with jax.enable_x64(False), pytest.raises(error):
+    with pytest.raises(error):
         make()
 
 
@@ -182,7 +180,7 @@ def test_factories_match_pytorch(make, both_widths):
     check_op(make, tol=1e-6)
 
 
-def test_factories_compute_in_the_dtype_of_out(x64):
+def test_factories_compute_in_the_dtype_of_out():
     assert jt.eye(1, out=jt.empty(0, dtype=jt.int32)).tolist() == [[1]]
     assert jt.linspace(0, 0.1, 2, out=jt.empty(2, dtype=jt.float64)).tolist() == [0, 0.1]
 
@@ -218,7 +216,7 @@ def test_empty_tensors_are_zeros_with_pytorchs_strides(torch):
         assert not got.numpy().any()
 
 
-def test_limits_and_promotion_match_pytorch(torch, x64):
+def test_limits_and_promotion_match_pytorch(torch):
     for name in ("float16", "bfloat16", "float32", "float64", "complex64"):
         got, want = jt.finfo(getattr(jt, name)), torch.finfo(getattr(torch, name))
         for field in ("eps", "max", "min", "tiny", "smallest_normal", "resolution", "dtype"):
@@ -234,7 +232,7 @@ def test_limits_and_promotion_match_pytorch(torch, x64):
 
 
 def test_the_largest_long_fits_a_long_tensor(both_widths):
-    assert jt.full((), jt.iinfo(jt.long).max).item() == 2 ** (63 if both_widths else 31) - 1
+    assert jt.full((), jt.iinfo(jt.long).max).item() == 2**63 - 1
 
 
 def test_cuda_agrees_with_jax():

@@ -1,15 +1,14 @@
-import jax
 import numpy as np
 import pytest
 
 import jtransforms as jt
-from support import assert_close, check_op, check_vmap, normal
+from support import assert_close, check_op, check_vmap, equations_of, normal
 
 
 def equations(function, *shapes):
     """Return the JAX equations that a function of tensors runs."""
     traced = lambda *arrays: function(*map(jt.as_tensor, arrays)).jax()
-    return jax.make_jaxpr(traced)(*(np.zeros(shape, np.float32) for shape in shapes)).eqns
+    return equations_of(traced, *(np.zeros(shape, np.float32) for shape in shapes))
 
 
 def names(function, *shapes):

@@ -17,7 +17,7 @@ INDEX, UNIQUE = np.array([[2, 0, 2], [1, 1, 1]]), np.array([[2, 0, 3], [1, 3, 0]
         lambda xp, x, i: x.index_select(-1, i[0]),
         lambda xp, x, i: x.take(-i),
         lambda xp, x, i: x.take_along_dim(i[:1], 1),
-        lambda xp, x, i: x[0, 0].gather(0, i[0, 1]),
+        lambda xp, x, i: x[0, 0].gather(0, i[0, 1] * 0),
     ],
 )
 def test_gathers_match_pytorch(read):

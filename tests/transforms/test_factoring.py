@@ -415,3 +415,64 @@ def test_large_sums_lose_their_dimensions_of_size_one(dims):
     sums = [eqn for eqn in equations(traced(totals, x)) if eqn.primitive.name == "reduce_sum"]
     is_squeezed = jax.default_backend() == "cpu" and jax.device_count() == 1
     assert {eqn.invars[0].aval.ndim for eqn in sums} == {3 if is_squeezed else 4}
+
+
+def variance(x, w):
+    h = x @ w
+    return ((h - h.mean(0)) * (h - h.mean(0))).mean(0)
+
+
+def weighted_distance(a, b, c, weight):
+    d = a[:, :, None] * b[:, None] - c[:, :, None] * b[:, None]
+    return (weight * d * d).sum((1, 2))
+
+
+def kernel_of_differences(a, b, c, _):
+    d = (a[:, :, None] * b[:, None] - c[:, :, None] * b[:, None]).reshape(len(a), -1)
+    return d @ d.T
+
+
+NEAR = normal(0, 16, 96), normal(1, 16, 128), normal(0, 16, 96) + 1e-4 * normal(3, 16, 96)
+OFFSET = normal(0, 2048, 4) + 10_000, normal(1, 4, 64)
+
+
+@pytest.mark.parametrize(
+    ("function", "arrays"),
+    [
+        (variance, OFFSET),
+        (lambda x, w: ((x @ w - x[:1] @ w) ** 2).mean(0), OFFSET),
+        (lambda x, w: (x @ w - x[:1] @ w).mean(0), OFFSET),
+        (weighted_distance, (*NEAR, abs(normal(2, 96, 128)) + 0.5)),
+        (kernel_of_differences, (*NEAR, np.float32([0]))),
+    ],
+)
+def test_a_result_that_cancels_is_as_accurate_as_uncompiled(function, arrays):
+    truth = function(*(array.astype(np.float64) for array in arrays))
+    plain = function(*map(jt.tensor, arrays)).numpy()
+    assert abs(compiled_on(function, *arrays) - truth).max() <= 4 * abs(plain - truth).max()
+
+
+@pytest.mark.parametrize("length", [1, T])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda g: g.square().sum((1, 2)),
+        lambda g: g.sum(2),
+        lambda g: rows(g) @ rows(g).T,
+        lambda g: (g / per_example(rows(g).norm(dim=1))).sum(0),
+    ],
+)
+def test_infinities_and_nans_land_where_they_do_uncompiled(use, length):
+    a, x = normal(0, B, length, M), normal(1, B, length, N)
+    a[2, 0, 5], a[4, 0, 1], x[2, 0, 7] = np.inf, -np.inf, 0
+    function = lambda a, x: use(outer(a, x))
+    want = function(jt.tensor(a), jt.tensor(x)).numpy()
+    np.testing.assert_allclose(compiled_on(function, a, x), want, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("part", [lambda g: g[:, 1:], lambda g: g.view(16, 20, 20, 64)[:, 1:]])
+def test_an_infinite_row_of_an_embeddings_gradient_stays_in_its_row(part):
+    ids, y = np.arange(1, 97).reshape(16, 6), np.ones((16, 6, 64), np.float32)
+    ids[2, 1], y[2, 1] = 0, np.inf
+    each = vmap(grad(lambda t, i, y: (F.embedding(i, t) * y).sum()), (None, 0, 0))
+    assert_like_eager(lambda *xs: part(each(*xs)).sum(0), np.zeros((400, 64), np.float32), ids, y)

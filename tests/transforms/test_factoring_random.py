@@ -8,19 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jtransforms.transforms.factoring import loops, plan, rewrite, rules, running, steps
+from jtransforms.transforms.factoring import loops, plan, products, rewrite, rules, running
 
 
 @pytest.fixture(autouse=True)
-def _factor_whatever_can_be(monkeypatch, x64):
-    for module in (steps, plan):
+def _factor_whatever_can_be(monkeypatch):
+    for module in (products, plan):
         monkeypatch.setattr(module, "SMALLEST", 1)
-    for module in (steps, rules, loops):
+    for module in (products, rules, loops):
         monkeypatch.setattr(module, "GROWTH", 0)
     monkeypatch.setattr(plan, "_MARGIN", 0)
     monkeypatch.setattr(plan, "_MARGIN_IF_BUILT", 0)
     monkeypatch.setattr(plan, "_LEAST_SAVING", -math.inf)
     monkeypatch.setattr(plan, "_MOST_GROWTH", math.inf)
+    with jax.enable_x64(True):  # as wherever the library factors
+        yield
 
 
 def random_program(seed):

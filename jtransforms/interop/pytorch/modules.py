@@ -36,7 +36,7 @@ class _Settings:
     """The attributes of a module and its submodules, and their entries, compared by identity."""
 
     def __init__(self, module: Module) -> None:
-        self.parts: list[Any] = [torch.is_grad_enabled()]
+        self.parts: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype()]
         with lock:
             for submodule in module.modules():
                 for value in vars(submodule).values():

@@ -14,6 +14,7 @@ from torch._functorch import apis
 from torch.autograd.function import _SingleLevelFunction, once_differentiable
 from torch.nn.modules import transformer
 
+from jtransforms.core import dtypes
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import state
 from jtransforms.core.tensor import Tensor
@@ -36,6 +37,8 @@ def running(*, shares_copies: bool = False) -> Iterator[None]:
     outer = borrowed.copies
     with lock, contextlib.ExitStack() as stack:
         if outer is None:
+            dtypes.default.dtype = dtypes.canonical(torch.get_default_dtype())
+            stack.callback(delattr, dtypes.default, "dtype")
             for owner, name, replacement in _PATCHES:
                 _patch(stack, owner, name, replacement)
             if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import is slow

@@ -18,14 +18,15 @@ from jtransforms.core import access, checks, convert, dtypes, history
 from jtransforms.core.batching import VmapLevel
 from jtransforms.core.dtypes import DType
 from jtransforms.core.grad_mode import grad_mode
-from jtransforms.core.state import EAGER, is_tracing, state
+from jtransforms.core.state import state
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.transforms.staging import regions
+from jtransforms.xla.tracing import EAGER, is_tracing
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
-    """Return PyTorch's type for ours. Where int64 means int32, that is int64, as models expect."""
-    found: torch.dtype = torch.int64 if dtype == dtypes.int64 else getattr(torch, dtype.name)
+    """Return PyTorch's type for ours."""
+    found: torch.dtype = getattr(torch, dtype.name)
     return found
 
 
@@ -144,14 +145,14 @@ def _mirror(tensor: torch.Tensor) -> Any:
     Contents are compared, because PyTorch's version counter misses writes through `.data`.
     """
     host = _on_host(tensor)
-    form = host.shape, host.strides, host.dtype, dtypes.x64_enabled()
+    form = host.shape, host.strides, host.dtype
     known, storage = _mirrors.get(tensor, (None, None))
     if known != form:
         storage = _copy(host)._storage
         # It outlives whatever is running now, like a tensor made at the top level.
         storage.region, storage.trace, storage.born, storage.condition = None, EAGER, 0, None
         _mirrors[tensor] = form, storage
-    elif not _same_bits(host.astype(storage.value.dtype, copy=False), np.asarray(storage.value)):
+    elif not _same_bits(host, np.asarray(storage.value)):
         storage.replace(convert.from_host(host))
     return storage
 

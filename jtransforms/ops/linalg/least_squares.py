@@ -77,14 +77,14 @@ def pinv_p(a: jax.Array, atol: Any, rtol: Any, *, hermitian: bool) -> tuple[jax.
     kept = _significant(a, spectrum, atol, rtol)
     reciprocals = jnp.where(kept, 1 / spectrum, 0 * spectrum)  # a NaN stays one
     inverse = mm(adjoint(vh) * reciprocals[..., None, :], adjoint(u))
-    return _as_pseudo_inverse(a, inverse), kept.sum(-1, dtypes.index_dtype().dtype), spectrum
+    return _as_pseudo_inverse(a, inverse), kept.sum(-1, dtypes.int64.dtype), spectrum
 
 
 @primitive("matrix_rank", differentiable=False)
 def matrix_rank_p(a: jax.Array, atol: Any, rtol: Any, *, hermitian: bool) -> tuple[jax.Array, ...]:
     a = jax.lax.stop_gradient(a)
     spectrum = lax_linalg.eigh(a, symmetrize_input=False)[1] if hermitian else singular_values(a)
-    return _significant(a, spectrum, atol, rtol).sum(-1, dtypes.index_dtype().dtype), spectrum
+    return _significant(a, spectrum, atol, rtol).sum(-1, dtypes.int64.dtype), spectrum
 
 
 def _check_tolerances(name: str, input: Tensor, hermitian: bool, *tolerances: Any) -> None:

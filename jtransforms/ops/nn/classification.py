@@ -120,7 +120,7 @@ def _class_loss(
             f"{name}: with label_smoothing, 'weight' is not differentiable. Detach it."
         )
     weight = held_constant(name, "weight", weight)
-    operands = target, dtypes.fit_number(ignore_index, dtypes.index_dtype()), input, weight
+    operands = target, dtypes.fit_number(ignore_index, dtypes.int64), input, weight
     logits = name == "cross_entropy"
     return nll_p.on(*operands, smoothing, dtype=input.dtype, logits=logits, reduction=reduction)
 

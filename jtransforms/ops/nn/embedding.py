@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jtransforms.core import checks, dtypes, shapes, values
 from jtransforms.core.access import peek
 from jtransforms.core.apply import apply
-from jtransforms.core.materializing import gathered
 from jtransforms.core.primitive import primitive
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Value
@@ -24,7 +23,7 @@ __all__ = ["embedding", "embedding_bag", "one_hot"]
 def embedding_p(weight: jax.Array, index: jax.Array) -> jax.Array:
     if not weight.size:
         return jnp.zeros((*index.shape, weight.shape[1]), weight.dtype)
-    return gathered(jnp.take(weight, index, axis=0, mode="clip"), index.size)
+    return jnp.take(weight, index, axis=0, mode="clip")
 
 
 @jax.custom_jvp
@@ -135,7 +134,9 @@ def bag_reduce_p(
         largest = jax.ops.segment_max(jax.lax.stop_gradient(rows), bag, bags)
         wins = (rows == largest[bag]) | jnp.isnan(rows)
         first = jax.ops.segment_min(jnp.where(wins, position[:, None], index.size), bag, bags)
-        return jnp.take_along_axis(rows, first, 0, mode="fill", fill_value=0)
+        return jnp.take_along_axis(
+            rows, jnp.minimum(first, index.size), 0, mode="fill", fill_value=0
+        )
     total = jax.ops.segment_sum(rows, bag, bags)
     if mode == "sum":
         return total
@@ -222,4 +223,4 @@ def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
         )
     message = f"one_hot: class values must be non-negative and smaller than {num_classes}, got {{}}"
     checks.check(peek(input), lambda i: (i < 0) | (i >= num_classes), RuntimeError, message)
-    return apply(one_hot_p, input, classes=num_classes, dtype=dtypes.index_dtype().dtype)
+    return apply(one_hot_p, input, classes=num_classes, dtype=dtypes.int64.dtype)

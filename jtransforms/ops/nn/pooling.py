@@ -65,7 +65,7 @@ def maxima(input: Tensor, return_indices: bool, **static: Any) -> Any:
     """Pool by a sliding `window` or to an adaptive `size`, with the maxima's positions if asked."""
     result = apply_in_format(kernels.max_pool_p, input, **static)
     if return_indices:
-        dtype = dtypes.index_dtype().dtype
+        dtype = dtypes.int64.dtype
         return result, apply_in_format(kernels.argmax_pool_p, input, dtype=dtype, **static)
     return result
 

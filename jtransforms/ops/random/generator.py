@@ -22,10 +22,11 @@ from jtransforms.core.batching import VmapLevel, is_batched
 from jtransforms.core.convert import to_tensor
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.primitive import primitive
-from jtransforms.core.state import EAGER, is_tracing, state, trace_state
+from jtransforms.core.state import state
 from jtransforms.core.storage import entropy_lock
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
+from jtransforms.xla.tracing import EAGER, is_tracing, trace_state
 
 __all__ = [
     "Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed",

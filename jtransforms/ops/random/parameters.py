@@ -58,18 +58,17 @@ def integer_range(name: str, low: int, high: int, dtype: DType) -> tuple[tuple[A
     low, high = shapes.as_size(low), shapes.as_size(high)
     require(name, low < high, "'from' to be less than 'to'", f"from={low} and to={high}")
     require(name, not dtype.is_complex, "a real type", dtype)
-    first, last = whole_numbers(dtypes.index_dtype() if dtype.is_floating_point else dtype)
+    first, last = whole_numbers(dtypes.int64 if dtype.is_floating_point else dtype)
     if dtype is dtypes.float16:
         first, last = -_LARGEST_HALF, _LARGEST_HALF
     if low < first or high - 1 > last:
-        is_narrowed = last == 2**31 - 1 and not dtypes.x64_enabled()
         raise RuntimeError(
             f"{name}: the range [{low}, {high}) is out of bounds for {dtype}, whose draws range "
-            f"from {first} to {last}{'; 64-bit integers need jax_enable_x64' * is_narrowed}"
+            f"from {first} to {last}"
         )
     word = next(
         np.dtype(kind)
-        for kind in ("int32", "uint32", "int64", "uint64")  # the same draws in both of JAX's modes
+        for kind in ("int32", "uint32", "int64", "uint64")
         if np.iinfo(kind).min <= low and high - 1 <= np.iinfo(kind).max
     )
     largest = np.dtype(f"u{word.itemsize}").type(high - 1 - low)

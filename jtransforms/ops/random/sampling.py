@@ -101,7 +101,7 @@ def randint(
     )
     if not isinstance(shape, (tuple, list)):
         raise TypeError(f"randint: size must be a tuple of integers, got {shape!r}")
-    dtype = dtype or dtypes.index_dtype()
+    dtype = dtype or dtypes.int64
     bounds, few = integer_range("randint", first, end, dtype)
     return samplers.integers.draw(
         "randint", generator, shapes.as_ints(shape), dtype, *bounds, few=few, options=options
@@ -117,7 +117,7 @@ def randperm(
     **options: Unpack[FactoryOptions],
 ) -> Tensor:
     """Return the integers below `n` in a random order."""
-    n, dtype = shapes.as_size(n), dtype or dtypes.index_dtype()
+    n, dtype = shapes.as_size(n), dtype or dtypes.int64
     require("randperm", 0 <= n <= whole_numbers(dtype)[1] + 1, f"a count that {dtype} holds", n)
     return samplers.permutation.draw("randperm", generator, (n,), dtype, options=options)
 
@@ -198,7 +198,7 @@ def multinomial(
     valid = "a probability tensor without inf, nan or elements < 0"
     require_all(name, input, lambda w: (w >= 0) & (w < math.inf), valid)
     require_all(name, input.sum(-1), lambda total: total > 0, "a sum of probabilities above 0")
-    shape, dtype = (*input.shape[:-1], shapes.as_size(num_samples)), dtypes.index_dtype()
+    shape, dtype = (*input.shape[:-1], shapes.as_size(num_samples)), dtypes.int64
     sampler = samplers.categories
     return sampler.draw(name, generator, shape, dtype, input, replacement=bool(replacement))
 

@@ -5,26 +5,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jtransforms.transforms.factoring import contraction, terms
+from jtransforms.ops.contraction import precision
+from jtransforms.transforms.factoring import contraction, forms, terms
 from jtransforms.transforms.factoring.factors import Reader, operations
-from jtransforms.transforms.factoring.forms import (
-    Blocks,
-    Form,
-    Gram,
-    Square,
-    Sum,
-    SumOfSquares,
-    Total,
-)
-from jtransforms.transforms.factoring.steps import Node
+from jtransforms.transforms.factoring.forms import Blocks, Form, Reduction, Square, Sum, Total
+from jtransforms.transforms.factoring.terms import Unfactorable
+from jtransforms.xla.steps import Node
 
 #: A sum of squares this far below the squares of its parts has lost too many digits.
-_CANCELLED = 2.0**-8
+_CANCELLED = 2.0**-5
 
 
 def sums_in(form: Form) -> Iterator[Sum]:
@@ -32,10 +28,8 @@ def sums_in(form: Form) -> Iterator[Sum]:
     if isinstance(form, Blocks | Total):
         for part in form.parts:
             yield from sums_in(part)
-    elif isinstance(form, SumOfSquares):
-        yield from (form.expanded, form.scale)
-    elif isinstance(form, Gram):
-        yield form.expanded
+    elif isinstance(form, Reduction):
+        yield from dict.fromkeys([form.quick, *(part for norm in form.norms for part in norm)])
     else:
         yield form.root if isinstance(form, Square) else form
 
@@ -63,48 +57,84 @@ def compute(form: Form, read: Reader) -> jax.Array:
         return functools.reduce(lax.add, (compute(part, read) for part in form.parts))
     if isinstance(form, Square):
         return lax.square(compute(form.root, read))
-    if isinstance(form, SumOfSquares):
-        return _sum_of_squares(form, read)
-    if isinstance(form, Gram):
-        x = compute(form.expanded, read).reshape(-1, form.rows, form.rows)
-        is_negative = jnp.eye(form.rows, dtype=bool)[None] & (x < 0)
-        return jnp.where(is_negative, x - lax.stop_gradient(x), x).reshape(form.shape)
+    if isinstance(form, Reduction):
+        return _checked(form, read)
     merged = terms.merge(form.terms)
     return functools.reduce(lax.add, (contraction.compute(term, read) for term in merged))
 
 
-def _sum_of_squares(form: SumOfSquares, read: Reader) -> jax.Array:
-    """Use Gram matrices, and start again without them if the result shows that digits were lost."""
-    fast = compute(form.expanded, read)
-    is_accurate = jnp.all(fast >= _CANCELLED * compute(form.scale, read))
-    result: jax.Array = lax.cond(is_accurate, lambda: fast, lambda: _slice_by_slice(form, read))
+def _checked(form: Reduction, read: Reader) -> jax.Array:
+    """Take the quick way, and start again if its result shows that the plain one would differ."""
+    # An operand that cancels is exact enough in 64 bits, where no norm is at hand to check it by.
+    is_wide = not form.norms and any(x.can_cancel for x in form.operands)
+    quick = compute(form.quick, Reader(read.read, jnp.float64) if is_wide else read)
+    quick = lax.convert_element_type(quick, read.dtype)
+    holds = jnp.all(jnp.isfinite(quick))
+    for squares, scale in form.norms:
+        found = quick if squares == form.quick else compute(squares, read)
+        holds &= jnp.all(found >= _CANCELLED * compute(scale, read))
+    result: jax.Array = lax.cond(holds, lambda: quick, lambda: _slice_by_slice(form, read))
     return result
 
 
-def _slice_by_slice(form: SumOfSquares, read: Reader) -> jax.Array:
-    """Build, square and sum the root, one example at a time."""
-    root, index = form.root, Node(None)
+def _sliced_axis(form: Reduction) -> tuple[int, int]:
+    """Return an operand and its axis along which slices are cheap, such as that of the examples."""
+    paired = form.batch + form.summed
 
-    def sharing(axis: int) -> tuple[int, bool]:
-        users = [f for t in root.terms for f in t.factors if set(f.labels) & set(t.axes[axis])]
-        return len(users), axis not in form.axes
+    def merit(choice: tuple[int, int]) -> tuple[Any, ...]:
+        side, axis = choice
+        x, others = form.operands[side], form.operands[:side] + form.operands[side + 1 :]
+        builds_other = axis >= paired and any(y.stored < math.prod(y.shape) for y in others)
+        users = [f for t in x.terms for f in t.factors if set(f.labels) & set(t.axes[axis])]
+        is_large = x.stored < math.prod(x.shape)
+        return x.shape[axis] > 1, not builds_other, is_large, len(users), axis < form.batch
 
-    axis = max(range(len(root.shape)), key=sharing)
-    one = [terms.pick(term, axis, index) for term in root.terms]
+    choices = [(side, a) for side, x in enumerate(form.operands) for a in range(len(x.shape))]
+    return max(choices, key=merit)
 
-    def squares(position: jax.Array) -> jax.Array:
+
+def _in_blocks(form: Reduction, side: int, axis: int) -> Reduction:
+    """Split a summed axis after its first label, so that a slice is not a single element."""
+    term = form.operands[side].terms[0]
+    count = term.count(term.axes[axis][:1])
+    split = lambda s: (*s[:axis], count, s[axis] // count, *s[axis + 1 :])
+    try:
+        operands = tuple(forms.as_sum(forms.reshape(x, split(x.shape))) for x in form.operands)
+    except Unfactorable:
+        return form
+    return replace(form, operands=operands, summed=form.summed + 1)
+
+
+def _slice_by_slice(form: Reduction, read: Reader) -> jax.Array:
+    """Build and reduce the operands as the plain steps would, without ever holding them whole."""
+    (side, axis), index = _sliced_axis(form), Node(None)
+    is_summed = form.batch <= axis < form.batch + form.summed
+    form = _in_blocks(form, side, axis) if is_summed else form
+    kept, summed = range(form.batch), range(form.batch, form.batch + form.summed)
+
+    @jax.checkpoint
+    def reduced(position: jax.Array) -> jax.Array:
         inner = Reader(lambda node: position if node is index else read.read(node), read.dtype)
-        x = functools.reduce(lax.add, (contraction.compute(term, inner) for term in one))
-        return jnp.sum(lax.square(x), form.axes, keepdims=True).squeeze(axis)
+        built = [
+            functools.reduce(
+                lax.add,
+                (
+                    contraction.compute(terms.pick(t, axis, index) if is_cut else t, inner)
+                    for t in x.terms
+                ),
+            )
+            for x, is_cut in zip(form.operands, cut, strict=True)
+        ]
+        if len(built) == 1:
+            return jnp.sum(built[0], summed)
+        return lax.dot_general(built[0], built[1], ((summed, summed), (kept, kept)), precision())
 
-    def from_each(positions: jax.Array) -> jax.Array:
-        slices = lax.map(jax.checkpoint(squares), positions)
-        return jnp.sum(jnp.moveaxis(slices, 0, axis), form.axes)
-
-    count = root.shape[axis]
-    positions = lax.iota(jnp.int32, count)
-    if axis not in form.axes or count * math.prod(form.shape) <= root.stored:
-        return from_each(positions)
-    # Summed in two stages, since the slices together could be as large as the root.
-    groups = max(n for n in range(1, math.isqrt(count) + 1) if count % n == 0)
-    return jnp.sum(lax.map(jax.checkpoint(from_each), positions.reshape(groups, -1)), 0)
+    cut = [axis < summed.stop or own == side for own in range(len(form.operands))]
+    positions = lax.iota(jnp.int32, form.operands[side].shape[axis])
+    if is_summed:
+        add = lambda total, position: (total + reduced(position), None)
+        total: jax.Array = lax.scan(add, jnp.zeros(form.shape, jnp.float64), positions)[0]
+        return total.astype(read.dtype)
+    before = side * (len(form.operands[0].shape) - summed.stop)
+    place = axis if axis < form.batch else axis - form.summed + before
+    return jnp.moveaxis(lax.map(lambda at: reduced(at).squeeze(place), positions), 0, place)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jtransforms.core.types import Shape
-from jtransforms.transforms.factoring.steps import Node
+from jtransforms.xla.steps import Node
 
 #: Indices, as in `einsum`. Each is a position in a table of sizes, and no size is 1.
 Labels: TypeAlias = tuple[int, ...]
@@ -154,7 +154,7 @@ def one_hot(indices: Factor, label: int, sizes: Sizes) -> Factor:
 
 
 def _one_hot(indices: jax.Array, length: int) -> jax.Array:
-    return jax.nn.one_hot(indices, length)
+    return jax.nn.one_hot(indices, length, dtype=jnp.float32)
 
 
 def looked_up(factor: Factor, label: int, indices: Factor, sizes: Sizes) -> Factor:

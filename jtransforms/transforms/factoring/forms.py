@@ -5,20 +5,19 @@ An operation whose result it cannot describe raises `Unfactorable`.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from jax import lax
 
 from jtransforms.core.types import Shape
 from jtransforms.transforms.factoring import terms
 from jtransforms.transforms.factoring.factors import Derived, Factor, leaves_of
-from jtransforms.transforms.factoring.steps import Node
 from jtransforms.transforms.factoring.terms import Term, Unfactorable
+from jtransforms.xla.steps import Node
 
 # These bound the time that tracing and compiling take.
 _MOST_TERMS = 64
@@ -82,31 +81,30 @@ class Blocks:
         return _with(self.parts[0].shape, self.axis, sum(p.shape[self.axis] for p in self.parts))
 
 
-@dataclass(frozen=True)
-class SumOfSquares:
-    """A `Square` summed over `axes`. `expanded` is the same, multiplied out."""
+class Norm(NamedTuple):
+    """The sums of squares of an operand, and of all that it adds up: the scale of their errors."""
 
-    root: Sum
-    axes: Shape
-    expanded: Sum
-    #: The sum of the squares of all that the root adds up: the scale of the rounding errors.
+    squares: Sum
     scale: Sum
 
-    @property
-    def shape(self) -> Shape:
-        return self.expanded.shape
-
 
 @dataclass(frozen=True)
-class Gram:
-    """The inner products among `rows` rows that can cancel. The diagonal is not negative."""
+class Reduction:
+    """The sum of one operand, or the contraction of two, computed by moving products across sums.
 
-    expanded: Sum
-    rows: int
+    The operands' axes start with `batch` kept ones and then `summed` ones. `quick` stands unless it is
+    not finite, or a norm shows that digits were lost. Then the operands are built, a slice at a time.
+    """
+
+    quick: Sum
+    operands: tuple[Sum, ...]
+    batch: int
+    summed: int
+    norms: tuple[Norm, ...] = ()
 
     @property
     def shape(self) -> Shape:
-        return self.expanded.shape
+        return self.quick.shape
 
 
 @dataclass(frozen=True)
@@ -120,8 +118,8 @@ class Total:
         return self.parts[0].shape
 
 
-#: The last three are results of reductions: they can be computed, but take part in nothing more.
-Form: TypeAlias = Sum | Square | Blocks | SumOfSquares | Gram | Total
+#: The last two are results of reductions: they can be computed, but take part in nothing more.
+Form: TypeAlias = Sum | Square | Blocks | Reduction | Total
 
 
 def _with(shape: Shape, axis: int, length: int) -> Shape:
@@ -133,6 +131,13 @@ def as_sum(form: Form) -> Sum:
     if not isinstance(form, Sum):
         raise Unfactorable
     return form
+
+
+def continued(form: Form) -> Form:
+    """Return the result of a reduction as a form that later steps can work on."""
+    if isinstance(form, Blocks):
+        return Blocks(form.axis, tuple(map(continued, form.parts)))
+    return form.quick if isinstance(form, Reduction) and not form.norms else form
 
 
 def each_term(form: Form, function: Callable[[Term], Term]) -> Form:
@@ -244,7 +249,9 @@ def add(x: Form, y: Form) -> Form:
 def multiply(x: Form, y: Form) -> Form:
     """Multiply two sums elementwise."""
     x, y = as_sum(x), as_sum(y)
-    if x == y and x.can_cancel:
+    if x.can_cancel and y.can_cancel:
+        if x != y:
+            raise Unfactorable  # multiplied out, it could lose any number of digits
         return Square(x)
     return _expand(x, y, len(x.shape), 0)
 
@@ -259,8 +266,6 @@ def _expand(x: Sum, y: Sum, batch: int, summed: int) -> Sum:
     """Multiply out a product of sums, with axes in the order that `terms.contract` takes."""
     left, right = x.terms, y.terms
     if any(len(t.factors) > 1 for t in left) and any(len(t.factors) > 1 for t in right):
-        if len(x.shape) == batch + summed and x.can_cancel and _is_rescaled(x, y):
-            raise Unfactorable  # it could come out negative, and nothing would notice
         left = tuple(map(terms.balance, terms.merge(left)))
         right = left if x == y else tuple(map(terms.balance, terms.merge(right)))
     if len(left) * len(right) > max(_MOST_PRODUCTS, len(left), len(right)):
@@ -280,13 +285,29 @@ def total(form: Form, axes: Shape) -> Form:
         if form.axis in axes:
             return Total(parts)
         return Blocks(form.axis - sum(axis < form.axis for axis in axes), parts)
+    kept = [axis for axis in range(len(form.shape)) if axis not in axes]
+    form = transpose(form, [*kept, *axes])
     if isinstance(form, Square):
-        root = Sum(tuple(terms.merge(form.root.terms)))
-        squared = _expand(root, root, len(form.shape), 0)
-        parts_squared = root.each(lambda term: terms.each_factor(terms.balance(term), lax.square))
-        summed = functools.partial(terms.total, axes=axes)
-        return SumOfSquares(root, axes, squared.each(summed), parts_squared.each(summed))
-    return as_sum(form).each(lambda term: terms.total(term, axes))
+        return contract(form.root, form.root, len(kept), len(axes))
+    quick = as_sum(form).each(lambda term: terms.total(term, range(len(kept), len(term.axes))))
+    return _reduction(quick, (as_sum(form),), len(kept), len(axes))
+
+
+def _reduction(quick: Sum, operands: tuple[Sum, ...], batch: int, summed: int) -> Form:
+    """Return `quick` itself if it adds up the very products that the plain steps would."""
+    if any(map(terms.distributes, quick.terms)):
+        return Reduction(quick, operands, batch, summed)
+    return quick
+
+
+def _norm(x: Sum, batch: int, summed: int) -> Norm:
+    """Return the norms of the vectors along a sum's `summed` axes."""
+    rank, x = len(x.shape), Sum(tuple(terms.merge(x.terms)))
+    order = [*range(batch), *range(batch + summed, rank), *range(batch, batch + summed)]
+    x = as_sum(transpose(x, order))
+    squared = x.each(lambda term: terms.each_factor(terms.balance(term), lax.square))
+    scale = squared.each(lambda term: terms.total(term, range(rank - summed, rank)))
+    return Norm(_expand(x, x, rank - summed, summed), scale)
 
 
 def contract(x: Form, y: Form, batch: int, summed: int) -> Form:
@@ -307,8 +328,11 @@ def contract(x: Form, y: Form, batch: int, summed: int) -> Form:
         axis = y.axis - paired + len(x.shape) - summed
         return Blocks(axis, tuple(contract(x, part, batch, summed) for part in y.parts))
     x, y = as_sum(x), as_sum(y)
-    if x != y or not x.can_cancel:
-        return _expand(x, y, batch, summed)
-    if len(x.shape) == paired:
-        return total(Square(x), tuple(range(batch, paired)))
-    return Gram(_expand(x, y, batch, summed), math.prod(x.shape[paired:]))
+    if not (x.can_cancel and y.can_cancel):
+        return _reduction(_expand(x, y, batch, summed), (x, y), batch, summed)
+    is_inner = len(x.shape) == len(y.shape) == paired
+    if is_inner and _is_rescaled(x, y):
+        raise Unfactorable  # it could come out negative, and nothing would notice
+    norms = tuple(_norm(side, batch, summed) for side in dict.fromkeys((x, y)))
+    quick = norms[0].squares if is_inner and x == y else _expand(x, y, batch, summed)
+    return Reduction(quick, (x, y), batch, summed, norms)

@@ -16,17 +16,9 @@ from jax import lax
 from jtransforms.transforms.factoring import evaluation, factors, forms, plan, rules, running, terms
 from jtransforms.transforms.factoring.factors import Factor, Reader, Source
 from jtransforms.transforms.factoring.forms import Form
-from jtransforms.transforms.factoring.steps import (
-    GROWTH,
-    Node,
-    Step,
-    bodies,
-    flatten,
-    has_large_product,
-    inline,
-    live_steps,
-)
+from jtransforms.transforms.factoring.products import GROWTH, has_large_product, opened
 from jtransforms.transforms.factoring.terms import Term, Unfactorable
+from jtransforms.xla.steps import Node, Step, bodies, flatten, inline, live_steps
 
 
 def stack_factors(steps: list[Step]) -> tuple[list[Step], dict[Step, Form]]:
@@ -50,7 +42,7 @@ class _Loop:
 
     def __init__(self, step: Step) -> None:
         self._step = step
-        self._inputs, self._steps, outputs = flatten(bodies(step.eqn)[0])
+        self._inputs, self._steps, outputs = flatten(bodies(step.eqn)[0], opened)
         #: A step for each product, which stands for building it after the loop.
         self.products: dict[Step, Form] = {}
         #: The results of the new loop, with what its body gives for each.
@@ -98,7 +90,7 @@ class _Loop:
                 forms.broadcast(form, shape, range(1, len(shape))),
                 lambda x: terms.make([stack(factor, x) for factor in x.factors], x.axes, x.sizes),
             )
-            whole = whole if result.shape == shape else forms.total(whole, (0,))
+            whole = whole if result.shape == shape else forms.continued(forms.total(whole, (0,)))
         except Unfactorable:
             return False
         stored = sum(part.stored for part in evaluation.sums_in(whole))
@@ -117,7 +109,7 @@ class _Loop:
         steps: list[Step] = []
         # The nodes are given steps of their own, since `scan` may hand back one of its operands.
         (copy,) = jax.make_jaxpr(jnp.copy)(np.float32(0)).eqns
-        for node, result in zip(nodes, inline(closed, operands, steps), strict=True):
+        for node, result in zip(nodes, inline(closed, operands, steps, opened), strict=True):
             node.aval, node.step = result.aval, Step(copy, [result], [node])
             steps.append(node.step)
         return steps

@@ -12,16 +12,10 @@ import jax.numpy as jnp
 
 from jtransforms.transforms.factoring import evaluation, rules
 from jtransforms.transforms.factoring.contraction import traffic
-from jtransforms.transforms.factoring.forms import Form
-from jtransforms.transforms.factoring.steps import (
-    MOVES,
-    SMALLEST,
-    Node,
-    Step,
-    is_large_product,
-    is_real,
-)
+from jtransforms.transforms.factoring.forms import Form, continued
+from jtransforms.transforms.factoring.products import SMALLEST, is_large_product, is_real
 from jtransforms.transforms.factoring.terms import Unfactorable
+from jtransforms.xla.steps import MOVES, Node, Step
 
 #: Prices are rough, so the factored way is taken only if it is cheaper by this ratio.
 _MARGIN = 1.5
@@ -77,7 +71,9 @@ class Analysis:
         if not ((is_elementwise or is_large_product(step.eqn)) and _is_ordinary(step)):
             return
         with contextlib.suppress(Unfactorable):
-            form = rules.RULES[step.name](step, *map(rules.built, rules.operands_of(step)))
+            form = continued(
+                rules.RULES[step.name](step, *map(rules.built, rules.operands_of(step)))
+            )
             if rules.is_worth_keeping(form):
                 self._begin(step, form)
 
@@ -101,7 +97,7 @@ class Analysis:
         form = rules.RULES[step.name](step, *operands)
         if step.name == "dot_general" or (step.name == "reduce_sum" and step.eqn.params["axes"]):
             self.shortcuts[step] = Shortcut(form)
-            if not rules.is_worth_keeping(form):
+            if not rules.is_worth_keeping(form := continued(form)):
                 return
         elif step.name in _PARTS:
             self.shortcuts[step] = Shortcut(form)

@@ -10,15 +10,9 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jtransforms.transforms.factoring import loops, plan, sums
+from jtransforms.transforms.factoring.products import has_large_product, opened
 from jtransforms.transforms.factoring.running import run
-from jtransforms.transforms.factoring.steps import (
-    BODIES,
-    Step,
-    bodies,
-    flatten,
-    has_large_product,
-    with_bodies,
-)
+from jtransforms.xla.steps import BODIES, Step, bodies, flatten, with_bodies
 
 
 def factored(closed: Any) -> Callable[..., list[Any]]:
@@ -30,12 +24,12 @@ def _rewritten(closed: Any) -> Callable[..., list[Any]] | None:
     """Return `None` if there is nothing to gain."""
     if not has_large_product(closed.jaxpr):
         return None
-    inputs, steps, outputs = flatten(closed)
+    inputs, steps, outputs = flatten(closed, opened)
     steps, stacked = loops.stack_factors(steps)
     steps, shortcuts = plan.choose(steps, outputs, stacked)
     is_moved = not stacked.keys() <= shortcuts.keys()
     if stacked and not is_moved:  # all of them are built, which the loops do in smaller pieces
-        inputs, steps, outputs = flatten(closed)
+        inputs, steps, outputs = flatten(closed, opened)
         steps, shortcuts = plan.choose(steps, outputs, {})
     changed = [_rewrite_bodies(s) for s in steps if s.name in BODIES and s not in shortcuts]
     if not (shortcuts or is_moved or any(changed)):

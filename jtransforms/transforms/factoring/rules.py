@@ -14,8 +14,9 @@ from jax import lax
 from jtransforms.transforms.factoring import factors, forms, terms
 from jtransforms.transforms.factoring.factors import Derived, Source
 from jtransforms.transforms.factoring.forms import Form, Sum
-from jtransforms.transforms.factoring.steps import GROWTH, MOVES, SCATTERS, Node, Step
+from jtransforms.transforms.factoring.products import GROWTH, SCATTERS
 from jtransforms.transforms.factoring.terms import Term, Unfactorable
+from jtransforms.xla.steps import MOVES, Node, Step
 
 #: A rule gets a step and the form of each operand, which for a built one is a single factor.
 Rule = Callable[..., Form]
@@ -291,8 +292,8 @@ def _multiply(step: Step, x: Form, y: Form) -> Form:
 
 @_rule("div")
 def _divide(step: Step, x: Form, y: Form) -> Form:
-    divisor = _single(built(step.operands[1]))
-    return _multiply(step, x, Sum((terms.each_factor(divisor, lax.reciprocal),)))
+    quotient = lambda part, by: forms.as_sum(part).each(lambda x: terms.divide(x, _single(by)))
+    return forms.blockwise(quotient, _full(step, x), _full(step, built(step.operands[1])))
 
 
 @_rule("square", "integer_pow")

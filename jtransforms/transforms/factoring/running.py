@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jtransforms.transforms.factoring import evaluation, sums
 from jtransforms.transforms.factoring.factors import Reader
 from jtransforms.transforms.factoring.forms import Form
-from jtransforms.transforms.factoring.steps import Node, Step
+from jtransforms.xla.steps import Node, Step, bind
+from jtransforms.xla.steps import run as run_steps
 
 
 def run(
@@ -22,19 +23,13 @@ def run(
     *arguments: Any,
 ) -> list[Any]:
     """Run steps, computing a form in place of each one in `shortcuts`."""
-    values = dict(zip(inputs, arguments, strict=True))
 
-    def read(node: Node) -> Any:
-        return values[node] if node.known is None else node.known
+    def compute(step: Step, read: Callable[[Node], Any]) -> Sequence[Any]:
+        if step in shortcuts:
+            return [_compute(shortcuts[step], read, step.results[0].aval.dtype)]
+        return bind(sums.squeezed(step.eqn), [*map(read, step.operands)])
 
-    with jax.debug_nans(False):  # as in `jaxpr_as_fun`: kernels make NaNs and then discard them
-        for step in steps:
-            if step in shortcuts:
-                results = [_compute(shortcuts[step], read, step.results[0].aval.dtype)]
-            else:
-                results = _bind(step, [*map(read, step.operands)])
-            values.update(zip(step.results, results, strict=True))
-    return [*map(read, outputs)]
+    return run_steps(inputs, steps, outputs, arguments, compute)
 
 
 def working_type(form: Form, dtype: Any) -> Any:
@@ -47,11 +42,3 @@ def working_type(form: Form, dtype: Any) -> Any:
 def _compute(form: Form, read: Callable[[Node], Any], dtype: Any) -> jax.Array:
     reader = Reader(read, working_type(form, dtype))
     return jax.lax.convert_element_type(evaluation.compute(form, reader), dtype)
-
-
-def _bind(step: Step, operands: list[Any]) -> Any:
-    eqn = sums.squeezed(step.eqn)
-    primitive = eqn.primitive
-    with eqn.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
-    return results if primitive.multiple_results else [results]

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.types import Shape
-from jtransforms.transforms.factoring.steps import BODIES, bodies, size_of, with_bodies
+from jtransforms.xla.steps import BODIES, bodies, size_of, with_bodies
 
 #: A sum of fewer elements is quick either way.
 _FEWEST = 4096

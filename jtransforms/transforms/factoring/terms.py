@@ -12,7 +12,7 @@ from jax import lax
 from jtransforms.core.types import Shape
 from jtransforms.transforms.factoring import factors
 from jtransforms.transforms.factoring.factors import Factor, Labels, Sizes
-from jtransforms.transforms.factoring.steps import Node
+from jtransforms.xla.steps import Node
 
 
 class Unfactorable(Exception):
@@ -121,6 +121,8 @@ class _Draft:
         if self.sizes[label] % size:
             raise Unfactorable
         if self.sizes[label] > size:
+            if any(f.indices(self.sizes) and f.labels[-1] == label for f in self.factors):
+                raise Unfactorable  # see `_is_scattered`
             for group in self._groups_with(label):
                 group.insert(group.index(label) + 1, len(self.sizes))
             self.sizes.append(self.sizes[label] // size)
@@ -174,12 +176,17 @@ def broadcast(term: Term, shape: Shape, dims: Sequence[int]) -> Term:
     return make(term.factors, axes, (*term.sizes, *shape))
 
 
+def _is_scattered(term: Term, label: int) -> bool:
+    """Return whether a label is one-hot. A part of it would be built, and `0 * inf` is not 0."""
+    return any(f.indices(term.sizes) and f.labels[-1] == label for f in term.factors)
+
+
 def narrow(term: Term, axis: int, start: int, stop: int) -> Term:
     """Keep a range of an axis, which must be a range of its first label."""
     if stop - start == term.shape[axis]:
         return term
     label, stride = term.axes[axis][0], term.count(term.axes[axis][1:])
-    if start % stride or stop % stride:
+    if start % stride or stop % stride or _is_scattered(term, label):
         raise Unfactorable
     start, stop = start // stride, stop // stride
     kept = [factors.sliced(factor, label, start, stop, term.sizes) for factor in term.factors]
@@ -189,7 +196,7 @@ def narrow(term: Term, axis: int, start: int, stop: int) -> Term:
 
 def choose(term: Term, axis: int, length: int, function: Callable[..., Factor]) -> Term:
     """Keep `length` positions of an axis of one label, by `function(factor, label, sizes=...)`."""
-    if len(term.axes[axis]) != 1:
+    if len(term.axes[axis]) != 1 or _is_scattered(term, term.axes[axis][0]):
         raise Unfactorable
     (label,) = term.axes[axis]
     kept = [function(factor, label, sizes=term.sizes) for factor in term.factors]
@@ -254,6 +261,26 @@ def scatter(rows: Term, places: Sequence[int | tuple[Term, int]], scattered: Seq
 
 def _clamp(indices: Any, last: int) -> Any:
     return jnp.clip(indices, 0, last).astype(jnp.int32)
+
+
+def distributes(term: Term) -> bool:
+    """Return whether some factor is multiplied by a sum, not by each of its parts."""
+    summed = set(range(len(term.sizes))).difference(*term.axes)
+    return any(not summed <= set(f.labels) for f in term.factors if not f.indices(term.sizes))
+
+
+def divide(term: Term, divisor: Term) -> Term:
+    """Divide the smallest factor that has all the labels of a divisor, which is one factor."""
+    draft = _Draft(term, divisor)
+    for left, right in zip(*draft.axes, strict=True):
+        draft.identify(left, right)
+    *given, last = draft.factors
+    hosts = [f for f in given if set(last.labels) <= set(f.labels) and not f.indices(draft.sizes)]
+    if not hosts:
+        return make([*given, last.through(lax.reciprocal)], draft.axes[0], draft.sizes)
+    host = min(hosts, key=lambda factor: math.prod(factor.shape(draft.sizes)))
+    given[given.index(host)] = factors.combine(lax.div, [host, last], host.labels, draft.sizes)
+    return make(given, draft.axes[0], draft.sizes)
 
 
 def each_factor(term: Term, function: Callable[..., Any]) -> Term:

@@ -21,10 +21,8 @@ from jtransforms.core import view_kernels as kernels
 from jtransforms.core.apply import evaluate
 from jtransforms.core.devices import memory_format
 from jtransforms.core.layout import overlaps_itself
-from jtransforms.core.materializing import read_in_full
 from jtransforms.core.operator import METHODS
 from jtransforms.core.primitive import Primitive, as_tuple
-from jtransforms.core.state import is_tracing
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
 from jtransforms.core.view_kernels import Cut
@@ -65,8 +63,6 @@ def mark(spell: Callable[..., Sequence[Name]], operands: Sequence[Value], like: 
 
 def _run(op: Primitive, *operands: Any, **static: Any) -> Any:
     """Apply a primitive to tensors. A PRNG key, which no tensor can hold, stays a value."""
-    if op.writes and is_tracing():
-        operands = operands[0], read_in_full(access.value_of(operands[1])), *operands[2:]
     result = evaluate(op, operands, static)[0]
     outputs = [wrap(y) if dtypes.is_supported(y.dtype) else y for y in as_tuple(result)]
     return outputs[0] if len(outputs) == 1 else outputs

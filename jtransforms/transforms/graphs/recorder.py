@@ -12,13 +12,14 @@ from jax.extend.core import set_current_trace, take_current_trace
 from jtransforms.core import access, chain, checks
 from jtransforms.core.operator import Operator
 from jtransforms.core.primitive import Primitive, as_tuple
-from jtransforms.core.state import state, trace_state
+from jtransforms.core.state import state
 from jtransforms.core.storage import Storage
 from jtransforms.core.tensor import Tensor, handle
 from jtransforms.core.types import Spec, Value
 from jtransforms.transforms.graphs.lowered import Lowered, mark
 from jtransforms.transforms.graphs.written import Unspellable, Written
 from jtransforms.transforms.staging import regions
+from jtransforms.xla.tracing import trace_state
 
 #: Whether these operators can give a view depends on the strides.
 _MAY_ALIAS = frozenset({"contiguous", "flatten", "ravel", "reshape", "reshape_as", "to", "view"})

@@ -47,6 +47,7 @@ class Context:
         self.storages: list[Storage] = []
         self.is_stale = False
         self._mode = state.grad_enabled, state.grad_floor
+        self._is_wide = jax.enable_x64.value
         self._invariant: dict[int, Value] = {}
         with take_current_trace() as self._outer_trace:
             pass
@@ -71,7 +72,7 @@ class Context:
 
     def run(self, body: Callable[[], T], effects: Values) -> tuple[T, Values]:
         """Run a body on the given values of the written storages, and return their new ones too."""
-        with _Body(self) as region, grad_mode(*self._mode):
+        with jax.enable_x64(self._is_wide), _Body(self) as region, grad_mode(*self._mode):
             region.fault = effects.get(FAULT)
             for i, storage in enumerate(self.storages):
                 region.admit(storage, effects.get(("storage", i)))

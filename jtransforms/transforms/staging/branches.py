@@ -19,6 +19,9 @@ from jtransforms.core.types import Value
 from jtransforms.transforms.staging import bodies
 from jtransforms.transforms.staging.bodies import Context, Retrace, Values, present
 from jtransforms.transforms.staging.templates import Template, export
+from jtransforms.xla.compile import run_once
+from jtransforms.xla.sealing import traced
+from jtransforms.xla.tracing import x64
 
 #: `branch(side)` runs the body for a true predicate (0) or a false one (1), in that order.
 Branch: TypeAlias = Callable[[int], Values]
@@ -62,7 +65,8 @@ def _arrays(context: Context, predicate: Value, body: Branch) -> Values:
         keys.append(list(result))
         return list(result.values())
 
-    sides = [jax.make_jaxpr(functools.partial(flat, side))() for side in (0, 1)]
+    with x64():
+        sides = [traced(functools.partial(flat, side))[0] for side in (0, 1)]
     if context.is_stale:
         raise Retrace
     types = {
@@ -73,9 +77,8 @@ def _arrays(context: Context, predicate: Value, body: Branch) -> Values:
         found = dict(zip(keys[side], jaxpr_as_fun(sides[side])(), strict=True))
         return [found[k] if k in found else jnp.zeros(t.shape, t.dtype) for k, t in types.items()]
 
-    return dict(
-        zip(types, jax.lax.cond(predicate, lambda: padded(0), lambda: padded(1)), strict=True)
-    )
+    results = run_once(lambda p: jax.lax.cond(p, lambda: padded(0), lambda: padded(1)), predicate)
+    return dict(zip(types, results, strict=True))
 
 
 def _batched(

@@ -9,13 +9,14 @@ from typing import Any
 
 from jtransforms.core import access, trees, viewing
 from jtransforms.core.layout import Layout, overlaps_itself, preserved_strides
-from jtransforms.core.state import is_tracing, state
+from jtransforms.core.state import state
 from jtransforms.core.storage import Storage
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
 from jtransforms.transforms.staging.encoding import Decoder, Encoder, Form
 from jtransforms.transforms.staging.inputs import Inputs
 from jtransforms.transforms.staging.program import Bound, Program
+from jtransforms.xla.tracing import is_tracing
 
 
 @dataclass(slots=True)

@@ -9,12 +9,13 @@ import jax
 from jtransforms.core import checks, dtypes
 from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.shortcuts import describe
-from jtransforms.core.state import is_tracing, state
+from jtransforms.core.state import state
 from jtransforms.core.storage import Storage
 from jtransforms.core.tensor import Tensor, handle
 from jtransforms.core.types import Value
 from jtransforms.transforms.staging.encoding import Decoder
 from jtransforms.transforms.staging.program import Program
+from jtransforms.xla.tracing import is_tracing
 
 _MOST_ENTRIES = 256
 
@@ -33,7 +34,7 @@ class DirectCalls:
             return None
         key = [
             jax.enable_x64.value,
-            dtypes.chosen_default.name,
+            dtypes.default.dtype,
             jax.default_matmul_precision.value,
             state.grad_enabled,
         ]

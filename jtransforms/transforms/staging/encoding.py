@@ -16,11 +16,12 @@ import numpy as np
 
 from jtransforms.core import access, chain, convert, dtypes, trees, viewing
 from jtransforms.core.layout import Layout
-from jtransforms.core.state import state, trace_state
+from jtransforms.core.state import state
 from jtransforms.core.storage import Gate, Storage
 from jtransforms.core.tensor import Tensor, handle
 from jtransforms.core.types import Value
 from jtransforms.core.views import offset_value
+from jtransforms.xla.tracing import trace_state
 
 #: A tensor that shows a whole storage is that storage's position. Everything else is a tuple
 #: that starts with its kind.

@@ -22,6 +22,7 @@ from jtransforms.core.tape import Edge, Node
 from jtransforms.core.types import Value
 from jtransforms.transforms.staging.packing import Form, Packer, unpack
 from jtransforms.transforms.staging.regions import Region
+from jtransforms.xla.tracing import x64
 
 #: A larger array is checked faster inside the program.
 _MOST_CHECKED_ON_HOST = 4096
@@ -48,7 +49,7 @@ class Inputs:
             tuple([level.signature() for level in levels]) if levels else (),
             state.grad_enabled,
             state.grad_floor > 0,
-            dtypes.x64_enabled(),
+            jax.enable_x64.value,
             dtypes.get_default_dtype(),
             jax.default_matmul_precision.value,
             jax.sharding.get_abstract_mesh(),
@@ -101,14 +102,6 @@ class Tracing(Region):
         self.outer_trace: Any = None
         self.guards: list[Guard] = []
         self.preconditions: dict[Hashable, Precondition] = {}
-        #: The places of the arrays that are written as they come in.
-        self.given_in_full: set[int] = set()
-
-    def is_given_in_full(self, array: Value) -> bool:
-        (place,), _ = self.trace_back([array])
-        if type(place) is int:
-            self.given_in_full.add(place)
-        return type(place) is int
 
     def vouches_for(self, array: Value, is_bad: Callable[[Any], Any]) -> bool:
         (place,), _ = self.trace_back([array])
@@ -144,7 +137,7 @@ class Tracing(Region):
 
     def rebuild(self, form: Form) -> Value:
         """Return the traced twin of a value that the packer has taken in."""
-        with set_current_trace(self.outer_trace):
+        with set_current_trace(self.outer_trace), x64():
             for leaf in self.packer.leaves[len(self.leaves) :]:
                 self.leaves.append(jax.lax.optimization_barrier(jnp.zeros_like(leaf)))
         for depth, edges in self.packer.edges.items():

@@ -18,6 +18,8 @@ from jtransforms.core.types import Spec, Value
 from jtransforms.transforms.staging import bodies
 from jtransforms.transforms.staging.bodies import FAULT, Context, Retrace, Values, present
 from jtransforms.transforms.staging.templates import Template, export
+from jtransforms.xla.compile import run_once
+from jtransforms.xla.tracing import claim_trace
 
 #: `body(carry, x)` gives the next carry and a `y`.
 Body: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]
@@ -79,10 +81,11 @@ class _Peeler:
             self.context.is_stale = True
 
     def _arrays(self, body: Body, carry: Values, xs: Values) -> tuple[Values, Values]:
-        carry = {key: jnp.zeros(*spec) for key, spec in self.zeros.items()} | carry
+        carry = {key: values.zeros_like(spec) for key, spec in self.zeros.items()} | carry
         y_keys: list[Hashable] = []
 
         def step(carried: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
+            claim_trace()
             before = dict(zip(carry, carried, strict=True))
             after, y = body(before, dict(zip(xs, x, strict=True)))
             for key, value in after.items():
@@ -100,12 +103,12 @@ class _Peeler:
             named = dict(zip(carry, carried, strict=True))
             return named[GO].any() & (named[FAULT][0] == 0 if FAULT in named else True)
 
-        length, start = self.schedule.length, list(carry.values())
-        ys: list[Value] = []
-        if length is None:
-            final = jax.lax.while_loop(goes_on, lambda c: step(c, [])[0], start)
-        else:
-            final, ys = jax.lax.scan(step, start, list(xs.values()), length, self.schedule.reverse)
+        def repeat(start: list[Value], scanned: list[Value]) -> Any:
+            if self.schedule.length is None:
+                return jax.lax.while_loop(goes_on, lambda c: step(c, [])[0], start), []
+            return jax.lax.scan(step, start, scanned, self.schedule.length, self.schedule.reverse)
+
+        final, ys = run_once(repeat, list(carry.values()), list(xs.values()))
         return dict(zip(carry, final, strict=True)), dict(zip(y_keys, ys, strict=True))
 
     def _batched(

@@ -20,7 +20,7 @@ from jtransforms.core import access
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.donation import is_large
 from jtransforms.core.primitive import is_concrete
-from jtransforms.core.state import EAGER, is_tracing, state
+from jtransforms.core.state import state
 from jtransforms.core.storage import Storage, entropy_lock
 from jtransforms.core.tape import Backward, Edge, Node
 from jtransforms.core.types import Value
@@ -29,6 +29,8 @@ from jtransforms.transforms.staging.executable import Executable
 from jtransforms.transforms.staging.inputs import Inputs, Tracing
 from jtransforms.transforms.staging.packing import Form, Packer, can_stage, unpack
 from jtransforms.transforms.staging.templates import Template, export
+from jtransforms.xla.sealing import traced
+from jtransforms.xla.tracing import EAGER, is_tracing, x64
 
 #: `function(storages, values)` gives values. It may capture other storages, and write to any.
 Function = Callable[[list[Storage], list[Value]], Sequence[Value]]
@@ -75,10 +77,12 @@ class Program:
         self.notes: Any = None
         region = Tracing(name, inputs, checks)
 
-        def traced(*leaves: Value) -> list[Value]:
+        is_wide = jax.enable_x64.value
+
+        def flat(*leaves: Value) -> list[Value]:
             region.leaves += leaves
             start = Node()
-            with region:
+            with jax.enable_x64(is_wide), region:
                 given = [region.rebuild(form) for form in inputs.forms]
                 storages = list(map(region.admit, inputs.storages, given))
                 results = function(storages, given[len(storages) :])
@@ -87,7 +91,8 @@ class Program:
         def enclosing() -> None:
             with take_current_trace() as region.outer_trace:
                 pass
-            closed = jax.make_jaxpr(traced)(*inputs.packer.leaves)
+            with x64():
+                closed, _ = traced(flat, *inputs.packer.leaves)
             self.executable = Executable(closed, region)
 
         jax.make_jaxpr(enclosing)()
@@ -253,7 +258,8 @@ class Program:
         """Call the compiled function outside all transforms, donating the large written arrays."""
         for position, place in self._donated.items():
             if not storages[position].owned:  # one copy now spares compiling a second program
-                given[place] = jnp.copy(given[place])
+                with x64():
+                    given[place] = jnp.copy(given[place])
         return self.executable.compiled(tuple(self._donated.values()))(*given)
 
     def _run(

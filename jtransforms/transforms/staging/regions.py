@@ -7,9 +7,10 @@ from typing import Any, Self
 
 from jtransforms.core import access, checks, constants
 from jtransforms.core.primitive import Primitive, Wrapper, is_concrete
-from jtransforms.core.state import EAGER, state, trace_state
+from jtransforms.core.state import state
 from jtransforms.core.storage import Storage
 from jtransforms.core.types import Value
+from jtransforms.xla.tracing import EAGER, trace_state
 
 
 class Region:
@@ -76,10 +77,6 @@ class Region:
     def vouches_for(self, array: Value, is_bad: Callable[[Any], Any]) -> bool:
         """Return whether a check is made before the program starts, which then runs only if it passes."""
         return self.parent is not None and self.parent.vouches_for(array, is_bad)
-
-    def is_given_in_full(self, array: Value) -> bool:
-        """Return whether an array is an input of the program, which then arrives computed in full."""
-        return self.parent is not None and self.parent.is_given_in_full(array)
 
     def written(self) -> list[Storage]:
         """Return the outside storages whose stand-ins were written to."""

@@ -7,8 +7,6 @@ import jtransforms as jt
 from jtransforms import linalg
 from support import assert_close, normal
 
-pytestmark = pytest.mark.usefixtures("x64")
-
 REAL = normal(3, 3, dtype=np.float64)
 COMPLEX = normal(3, 3, dtype=np.complex128)
 HERMITIAN = COMPLEX @ COMPLEX.conj().T + np.eye(3)

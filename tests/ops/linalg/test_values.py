@@ -62,7 +62,7 @@ def test_matrix_exp_scales_each_matrix_of_a_batch_on_its_own(both_widths):
     turn = np.array([[0, -1], [1, 0]])
     want = [np.cos(angle) * np.eye(2) + np.sin(angle) * turn for angle in angles]
     got = linalg.matrix_exp(angles[:, None, None] * turn)
-    assert_close(got, np.array(want), 1e-12 if both_widths else 1e-4)
+    assert_close(got, np.array(want), 1e-12)
 
 
 def test_results_are_column_major_as_in_pytorch():

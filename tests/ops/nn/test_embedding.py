@@ -37,7 +37,7 @@ def test_bags_match_pytorch(mode):
     def call(xp, index, table, offsets):
         return xp.nn.functional.embedding_bag(index, table, offsets, mode=mode, padding_idx=0)
 
-    check_op(call, INDEX, TABLE, np.array([0, 3, 3]), vmap=mode == "mean")
+    check_op(call, INDEX, TABLE, np.array([0, 3, 3]), in_dims=(-1, -1, None))
 
 
 def test_one_hot(both_widths):

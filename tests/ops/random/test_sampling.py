@@ -45,7 +45,7 @@ def test_moments(name):
     assert samples.var() == pytest.approx(variance, rel=0.15)
 
 
-def test_wide_types(x64):
+def test_wide_types():
     assert jt.randint(2**40, 2**62, (4,)).numpy().min() >= 2**40
     samples = jt.rand(4, dtype=jt.float64).numpy()
     assert (samples != samples.astype(np.float32)).all()

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.extend.core import JaxprEqn, Literal
 
-from jtransforms.core.types import Shape
-
-#: A product with fewer elements than this stays in the cache, and is not worth a rewrite.
-SMALLEST = 1 << 15
-#: A product is large if it has this many times the elements of its factors.
-GROWTH = 2
 #: The primitives that run other jaxprs, and the parameter that holds them.
 BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 #: Primitives that only move elements, and that XLA does for nothing.
 MOVES = frozenset(["broadcast_in_dim", "reshape", "squeeze", "transpose", "copy"])
-SCATTERS = "scatter-add", "scatter"
+
+#: Gives the closed jaxpr to put in place of an equation, or `None` to keep the equation.
+Opener: TypeAlias = Callable[[JaxprEqn], Any]
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +31,7 @@ class Node:
     known: Any = None
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> tuple[int, ...]:
         return tuple(getattr(self.aval, "shape", ()))
 
     @property
@@ -50,11 +45,16 @@ class Node:
         return np.asarray(self.known).item() if is_number else None
 
     @property
-    def is_zero(self) -> bool:
+    def origin(self) -> Node:
+        """The array that this one is made from by moves and conversions alone."""
         node = self
         while node.step is not None and node.step.name in (*MOVES, "convert_element_type"):
             node = node.step.operands[0]
-        return bool(node.number == 0)
+        return node
+
+    @property
+    def is_zero(self) -> bool:
+        return bool(self.origin.number == 0)
 
 
 @dataclass(eq=False, slots=True)
@@ -70,40 +70,37 @@ class Step:
         return self.eqn.primitive.name
 
 
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """Run an equation as it is, and return its results."""
+    primitive = eqn.primitive
+    with eqn.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
+    return results if primitive.multiple_results else [results]
+
+
+def run(
+    inputs: Sequence[Node],
+    steps: Sequence[Step],
+    outputs: Sequence[Node],
+    arguments: Sequence[Any],
+    compute: Callable[[Step, Callable[[Node], Any]], Sequence[Any]],
+) -> list[Any]:
+    """Run steps by `compute(step, read)`, where `read` gives the array of any earlier node."""
+    values = dict(zip(inputs, arguments, strict=True))
+
+    def read(node: Node) -> Any:
+        return values[node] if node.known is None else node.known
+
+    with jax.debug_nans(False):  # as in `jaxpr_as_fun`: kernels make NaNs and then discard them
+        for step in steps:
+            values.update(zip(step.results, compute(step, read), strict=True))
+    return [*map(read, outputs)]
+
+
 def size_of(aval: Any) -> int:
     """Return the number of elements, or 0 if it is symbolic."""
     size = math.prod(getattr(aval, "shape", ()))
     return size if isinstance(size, int) else 0
-
-
-def is_real(aval: Any) -> bool:
-    """Return whether an array has an ordinary floating-point type."""
-    floats = jnp.float32, jnp.float64, jnp.float16, jnp.bfloat16
-    return getattr(aval, "dtype", None) in floats and not aval.weak_type
-
-
-def is_large_product(eqn: JaxprEqn) -> bool:
-    """Return whether an equation is a product that is much larger than its operands.
-
-    Adding rows to a table counts as one: a one-hot matrix times the rows.
-    """
-    if eqn.primitive.name not in ("dot_general", "mul", *SCATTERS):
-        return False
-    size = size_of(eqn.outvars[0].aval)
-    if size < SMALLEST:
-        return False
-    sizes = [size_of(var.aval) for var in eqn.invars[-2:]]
-    return min(sizes) > 1 and size >= GROWTH * sum(sizes) and is_real(eqn.outvars[0].aval)
-
-
-def has_large_product(jaxpr: Any) -> bool:
-    """Return whether a jaxpr, or a call, branch or loop in it, has a large product."""
-    return any(
-        any(map(has_large_product, bodies(eqn)))
-        if eqn.primitive.name in BODIES
-        else is_large_product(eqn)
-        for eqn in jaxpr.eqns
-    )
 
 
 def bodies(eqn: JaxprEqn) -> tuple[Any, ...]:
@@ -120,11 +117,11 @@ def with_bodies(eqn: JaxprEqn, new: tuple[Any, ...]) -> Any:
     )
 
 
-def flatten(closed: Any) -> tuple[list[Node], list[Step], list[Node]]:
-    """Return the inputs, the live steps and the outputs, with calls on large arrays inlined."""
+def flatten(closed: Any, opened: Opener) -> tuple[list[Node], list[Step], list[Node]]:
+    """Return the inputs, the live steps and the outputs."""
     steps: list[Step] = []
     inputs = [Node(var.aval) for var in closed.jaxpr.invars]
-    outputs = inline(closed, inputs, steps)
+    outputs = inline(closed, inputs, steps, opened)
     return inputs, live_steps(steps, outputs), outputs
 
 
@@ -138,7 +135,7 @@ def live_steps(steps: list[Step], outputs: list[Node]) -> list[Step]:
     return kept[::-1]
 
 
-def inline(closed: Any, inputs: list[Node], steps: list[Step]) -> list[Node]:
+def inline(closed: Any, inputs: list[Node], steps: list[Step], opened: Opener) -> list[Node]:
     """Add a closed jaxpr's steps to a list, and return its outputs."""
     jaxpr = closed.jaxpr
     nodes = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -150,23 +147,11 @@ def inline(closed: Any, inputs: list[Node], steps: list[Step]) -> list[Node]:
 
     for eqn in jaxpr.eqns:
         operands = list(map(node, eqn.invars))
-        if eqn.primitive.name == "jit" and any(
-            size_of(var.aval) >= SMALLEST for var in (*eqn.invars, *eqn.outvars)
-        ):
-            results = inline(eqn.params["jaxpr"], operands, steps)
-        elif eqn.primitive.name == "split" and size_of(eqn.invars[0].aval) >= SMALLEST:
-            results = inline(_as_slices(eqn), operands, steps)
+        if (inner := opened(eqn)) is not None:
+            results = inline(inner, operands, steps, opened)
         else:
             step = Step(eqn, operands, [])
             results = step.results = [Node(var.aval, step) for var in eqn.outvars]
             steps.append(step)
         nodes.update(zip(eqn.outvars, results, strict=True))
     return list(map(node, jaxpr.outvars))
-
-
-def _as_slices(split: JaxprEqn) -> Any:
-    """Return a `split` as a jaxpr whose steps have one result each."""
-    ends = itertools.accumulate(map(int, split.params["sizes"]), initial=0)
-    ranges, axis = list(itertools.pairwise(ends)), split.params["axis"]
-    slices = lambda x: [jax.lax.slice_in_dim(x, *bounds, axis=axis) for bounds in ranges]
-    return jax.make_jaxpr(slices)(split.invars[0].aval)

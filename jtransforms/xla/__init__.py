@@ -1,0 +1,1 @@
+"""What stands between our kernels and XLA. It knows only arrays and jaxprs."""

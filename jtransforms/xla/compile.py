@@ -1,0 +1,128 @@
+"""The one way to compile: in 64-bit mode, sealed, and with the options that XLA needs."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jtransforms.xla import cpu, steps
+from jtransforms.xla.sealing import Place, sealed, traced
+from jtransforms.xla.tracing import is_claimed, is_tracing, x64
+
+#: Each compiled kernel holds about a megabyte and several memory maps.
+MOST_KERNELS = 2048
+
+#: Inlines a kernel while tracing, which `True` stopped meaning once JAX gained `Inline`.
+_INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+
+
+class _Ledger:
+    """Counts each jitted function's traces, the least recently traced function first."""
+
+    def __init__(self) -> None:
+        self._counts: dict[weakref.ref[Any], int] = {}
+        self._total = 0
+        self._lock = threading.Lock()
+
+    def add(self, traced: weakref.ref[Any]) -> list[weakref.ref[Any]]:
+        """Note one trace, and return the functions that must forget theirs."""
+        with self._lock:
+            self._counts[traced] = self._counts.pop(traced, 0) + 1
+            self._total += 1
+            evicted = []
+            while self._total > MOST_KERNELS:
+                evicted.append(next(iter(self._counts)))
+                self._total -= self._counts.pop(evicted[-1])
+            return evicted
+
+
+_ledger = _Ledger()
+
+
+def _bounded_jit(function: Callable[..., Any], **options: Any) -> Any:
+    """Like `jax.jit`, but forgets its compilations once many newer ones have been made."""
+
+    @functools.wraps(function)
+    def counted(*operands: Any) -> Any:
+        for evicted in _ledger.add(reference):
+            if (kernel := evicted()) is not None:
+                kernel.clear_cache()
+        return function(*operands)
+
+    jitted = jax.jit(counted, **options)
+    reference = weakref.ref(jitted)
+    return jitted
+
+
+class Compiled:
+    """A pure function of arrays, which runs as an XLA program or joins the running trace.
+
+    Args:
+        function: Takes arrays and Python numbers by position.
+        compiler_options: More of XLA's options, for when it runs alone.
+        is_kernel: Whether its compilations count towards `MOST_KERNELS`.
+        **options: For `jax.jit`, when it runs alone.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        compiler_options: Mapping[str, Any] = {},
+        is_kernel: bool = True,
+        **options: Any,
+    ) -> None:
+        self._function = function
+        self._jit: Any = _bounded_jit if is_kernel else jax.jit
+        self._options = {"compiler_options": cpu.OPTIONS | dict(compiler_options), **options}
+
+    @functools.cached_property
+    def _alone(self) -> Any:
+        return self._jit(sealed(self._function, Place.PROGRAM), **self._options)
+
+    @functools.cached_property
+    def _inlined(self) -> Any:
+        return self._jit(self._function, inline=_INLINE)
+
+    @functools.cached_property
+    def _guest(self) -> Any:
+        return self._jit(sealed(self._function))
+
+    def __call__(self, *operands: Any) -> Any:
+        with x64():
+            if not is_tracing():
+                return self._alone(*operands)
+            return (self._inlined if is_claimed() else self._guest)(*operands)
+
+
+def run_once(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function of pytrees of arrays, which may close over any arrays, as `Compiled` would."""
+    with x64():
+        if is_claimed():
+            return function(*arguments)
+        closed, structure = traced(function, *arguments)
+    compiled = Compiled(functools.partial(jax.core.eval_jaxpr, closed.jaxpr), is_kernel=False)
+    return structure.unflatten(compiled(closed.consts, *jax.tree.leaves(arguments)))
+
+
+@functools.lru_cache(maxsize=MOST_KERNELS)
+def _compiled_step(primitive: Any, params: tuple[tuple[str, Any], ...]) -> Compiled:
+    return Compiled(lambda *xs: primitive.bind(*xs, **primitive.get_bind_params(dict(params))))
+
+
+def run_stepwise(closed: Any, *arguments: Any) -> list[Any]:
+    """Run a jaxpr as one kernel a step, which compiles nothing if its steps have run before."""
+
+    def compute(step: steps.Step, read: Callable[[steps.Node], Any]) -> Sequence[Any]:
+        primitive = step.eqn.primitive
+        with step.eqn.ctx.manager:
+            results = _compiled_step(primitive, tuple(step.eqn.params.items()))(
+                *map(read, step.operands)
+            )
+        return results if primitive.multiple_results else [results]
+
+    return steps.run(*steps.flatten(closed, lambda eqn: None), arguments, compute)

@@ -1,0 +1,104 @@
+"""Works around the defects of XLA's CPU backend, in the releases that have them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxlib.version import __version_info__ as JAXLIB
+
+from jtransforms.xla.steps import Node, Step
+
+#: The YNNPACK library gets only lone matrix products. Its fused reductions give wrong rows, drop NaNs
+#: and end the process in some releases (jax-ml/jax#39103, #39257), and its convolutions are slow.
+OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
+#: Whether reductions go wrong where `OPTIONS` cannot be set.
+_MISCOMPILES_REDUCTIONS = (0, 10, 2) <= JAXLIB < (0, 12, 1)
+#: Whether XLA fuses the computation of a value into its in-place write although, past a reshape, the
+#: value comes from the same buffer (openxla/xla#49176).
+_MISCOMPILES_WRITES = JAXLIB < (0, 12, 2)
+
+#: Each reduction's neutral element, and its step in a spelling that the library does not recognise.
+_DISGUISES: dict[str, tuple[float, Callable[[Any, Any], Any]]] = {
+    "reduce_sum": (0, lambda a, b: a - (-b)),
+    "reduce_max": (-math.inf, lambda a, b: lax.select(a != a, a, lax.max(a, b))),
+    "reduce_min": (math.inf, lambda a, b: lax.select(a != a, a, lax.min(a, b))),
+}
+
+
+#: XLA reduces each axis in runs of this length, but walks the runs of all axes as one.
+_RUN = 32
+#: A longer chain of additions loses digits that PyTorch keeps.
+_LONGEST_CHAIN = 128
+
+
+def _stages(shape: Sequence[Any], axes: Sequence[int]) -> list[list[int]]:
+    """Group the axes of a sum, the last ones first, so that no chain of additions is long."""
+    stages: list[list[int]] = [[]]
+    chain = 1
+    for axis in sorted(axes, reverse=True):
+        run = min(shape[axis], _RUN) if isinstance(shape[axis], int) else _RUN
+        if chain * run > _LONGEST_CHAIN:
+            stages.append([])
+            chain = 1
+        stages[-1].append(axis)
+        chain *= run
+    return stages
+
+
+def reduced(step: Step, operands: Sequence[Any], has_options: bool) -> Any:
+    """Return the result of a reduction that XLA would get wrong, and `None` for any other step."""
+    name, params = step.name.replace("_window", ""), step.eqn.params
+    if name not in _DISGUISES or not jnp.issubdtype(step.results[0].aval.dtype, jnp.inexact):
+        return None
+    (x,), axes = operands, params.get("axes")
+    stages = _stages(x.shape, axes) if step.name == "reduce_sum" else [axes]
+    is_disguised = _MISCOMPILES_REDUCTIONS and not has_options and not jnp.iscomplexobj(x)
+    if len(stages) == 1 and not is_disguised:
+        return None
+    (neutral, combine), wide = _DISGUISES[name], jnp.promote_types(x.dtype, jnp.float32)
+    with step.eqn.ctx.manager:
+        x, start = lax.convert_element_type(x, wide), np.asarray(neutral, wide)
+        for stage in stages:
+            if stage is None:
+                x = lax.reduce_window(x, start, combine, **params)
+            else:
+                x = lax.reduce(x, start, combine if is_disguised else lax.add, sorted(stage))
+            x = lax.optimization_barrier(x)
+        return x.astype(step.results[0].aval.dtype)
+
+
+def _endangered(step: Step, constants: set[Node], stored: set[Node]) -> int | None:
+    """Return the position of a value that a step may overwrite the source of while computing it."""
+    if step.name == "dynamic_update_slice":
+        position, indices, is_slice = 1, step.operands[2:], True
+    elif step.name.startswith("scatter"):
+        position, indices = 2, step.operands[1:2]
+        is_slice = all(size == 1 for size in indices[0].shape[:-1])
+    else:
+        return None
+    target, value = step.operands[0], step.operands[position]
+    if value in constants or (value.origin in stored and value.origin.size < target.size):
+        return None
+    # Zeros with one moving slice are a gradient, which XLA adds to another by writing in place.
+    if target in constants and (not is_slice or value.size == 1 or constants.issuperset(indices)):
+        return None
+    return position
+
+
+def guarded(step: Step, operands: list[Any], constants: set[Node], stored: set[Node]) -> list[Any]:
+    """Return a step's operands, with any value that it writes computed in full beforehand.
+
+    `stored` are the arrays that exist before the program starts.
+    """
+    if _MISCOMPILES_WRITES and (position := _endangered(step, constants, stored)) is not None:
+        # A barrier does not stop that fusion. A loop of no steps does, and copies nothing.
+        none, clear = lax.optimization_barrier(np.int32(0)), lambda _, x: jnp.zeros_like(x)
+        with step.eqn.ctx.manager:
+            operands[position] = lax.fori_loop(np.int32(0), none, clear, operands[position])
+    return operands

@@ -1,0 +1,44 @@
+"""Programs that some releases of XLA miscompile on a CPU."""
+
+import jax
+import numpy as np
+import pytest
+
+import jtransforms as jt
+from support import assert_close, normal
+
+
+@pytest.fixture(params=[lambda f: f, jt.jit, jax.jit])
+def wrap(request):
+    return request.param
+
+
+def test_each_of_many_points_keeps_its_own_length(wrap):
+    m, points = normal(3, 3), normal(40001, 3)
+    lengths = wrap(jt.vmap(lambda m, p: (m @ p).square().sum(), (None, 0)))
+    assert_close(lengths(jt.tensor(m), jt.tensor(points)), ((points @ m.T) ** 2).sum(1), 1e-4)
+
+
+@pytest.mark.parametrize("size", [4095, 20000])
+def test_a_nan_wins_a_large_maximum(wrap, size):
+    x = jt.tensor(normal(size))
+    x[777] = jt.nan
+    extremes = lambda x: jt.stack([x.max(), x.min(), x.norm(jt.inf)])
+    assert wrap(extremes)(x).isnan().all()
+    assert jt.scan(lambda c, _: (c, extremes(c)), x, length=2)[1].isnan().all()
+
+
+def test_a_sum_of_rank_eight_runs_and_a_mean_over_short_axes_is_accurate(wrap):
+    mean = wrap(lambda w, x: (w[..., None, None, None, None, None] * x).sum(2).log().mean())
+    assert_close(mean(jt.ones(5, 4, 6), jt.ones(5, 4, 6, 7, 7, 7, 7, 7)), np.log(6), 2e-6)
+
+
+def test_the_guards_go_by_the_device_and_not_by_the_default_backend(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+    def shift(x):
+        x[1:] = x.flatten()[:-8].reshape(7, 8) * 2
+        return x
+
+    x = normal(8, 8)
+    assert_close(jt.jit(lambda x: shift(x * 3))(jt.tensor(x, device="cpu")), shift(x * 3))
