@@ -114,11 +114,7 @@ DIFFERENCES = {
     "`empty` and its relatives, `resize_`": "New elements are zeros.",
     "`select_scatter`, `slice_scatter`, `diagonal_scatter`, `as_strided_scatter`": "The result has "
     "the strides of a clone. PyTorch's also keeps the input's gaps and storage offset.",
-    "`arange`": "Without JAX's 64-bit mode, int32 treats fractional arguments as int64 does: they "
-    "are truncated before the elements are counted.",
     "`linspace`, `logspace`": "Bounds that are tensors have derivatives.",
-    "`finfo`, `iinfo`": "Without JAX's 64-bit mode, a 64-bit type has the limits of the 32-bit type "
-    "that stands for it.",
     "`set_`": "It takes a tensor, not a storage, and raises inside a transform.",
     "`gather`, `scatter`": "An index out of range raises `IndexError`, not `RuntimeError`.",
     "`scatter`, `index_put`": "The last of repeated indices wins. PyTorch leaves that open.",
@@ -134,9 +130,7 @@ DIFFERENCES = {
     "`linalg.lu`, `linalg.svd`": "`pivot=False` and `driver=` raise.",
     "Random operators": "A seed gives other numbers than in PyTorch.",
     "`poisson`": "Above a rate of 1000, samples come from a normal approximation.",
-    "`div`": "XLA divides by one number through its reciprocal, so the last bit can differ.",
     "`clamp`": "Limits beyond the range of an integer type are ignored. PyTorch raises.",
-    "`float_power`": "Without JAX's 64-bit mode, the result is float32.",
     "`embedding_bag`": "Where PyTorch contradicts itself, bags behave as `embedding` and a reduction "
     "do: `scale_grad_by_freq` divides by each row's count, a NaN always wins a maximum, and with "
     "`include_last_offset` the last offset ends the last bag.",
@@ -163,9 +157,10 @@ and JAX {jax} on {hardware}.
 | inplace | The `op_` form on a view with gaps changes the base as in PyTorch. |
 | vmap | The result equals a loop in PyTorch, with the batch on any operands, first or last. |
 | vjp, jvp | The derivatives equal PyTorch's, where those are finite. |
-| 32-bit | The value check passes on a float32 sample in JAX's default mode. |
+| 32-bit | The value check passes on a float32 sample. |
 | errors | PyTorch's samples of invalid calls raise. |
 
+The two examples of a batch differ in their values, order, indices and masks.
 The samples are float64, plus one each of int64, bool and complex128. Integers must be equal;
 the tolerance is 1e-6 in double precision and 2e-3 below it. Random and uninitialised results are
 compared by shape and dtype only, and results that are unique only up to sign or order by the part

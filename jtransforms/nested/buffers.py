@@ -28,7 +28,7 @@ def _in_memory_order(storage: Storage) -> Array:
     )
 
 
-def _beside(array: Array, neighbour: jax.Array) -> jax.Array:
+def _beside(array: Array, neighbour: jax.Array) -> Any:
     """Put an array on the device that another was committed to, if any."""
     placed = convert.from_host(array)
     return moved_to(placed, next(iter(neighbour.devices())) if neighbour.committed else None)

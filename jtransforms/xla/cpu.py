@@ -57,7 +57,7 @@ def reduced(step: Step, operands: Sequence[Any], has_options: bool) -> Any:
     if name not in _DISGUISES or not jnp.issubdtype(step.results[0].aval.dtype, jnp.inexact):
         return None
     (x,), axes = operands, params.get("axes")
-    stages = _stages(x.shape, axes) if step.name == "reduce_sum" else [axes]
+    stages = _stages(x.shape, params["axes"]) if step.name == "reduce_sum" else [axes]
     is_disguised = _MISCOMPILES_REDUCTIONS and not has_options and not jnp.iscomplexobj(x)
     if len(stages) == 1 and not is_disguised:
         return None

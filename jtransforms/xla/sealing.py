@@ -65,12 +65,10 @@ def sealed(function: Callable[..., Any], place: Place = Place.GUEST) -> Callable
     return call
 
 
-@sealed_p.def_effectful_abstract_eval
 def _types(*operands: Any, jaxpr: Any, place: Place) -> Any:
     return jaxpr.out_avals, jaxpr.effects
 
 
-@sealed_p.def_impl
 def _evaluate(*operands: Any, jaxpr: Any, place: Place) -> Any:
     with x64():
         return jex.jaxpr_as_fun(jaxpr)(*operands)
@@ -184,6 +182,8 @@ def _lower(context: Any, *operands: Any, is_cpu: bool, **params: Any) -> Any:
         )
 
 
+sealed_p.def_effectful_abstract_eval(_types)
+sealed_p.def_impl(_evaluate)
 batching.primitive_batchers[sealed_p] = _batched
 ad.primitive_jvps[sealed_p] = _pushed
 ad.primitive_transposes[sealed_p] = _transposed

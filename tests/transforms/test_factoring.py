@@ -401,22 +401,6 @@ def test_a_program_with_nothing_to_gain_stays_as_it_is():
     )
 
 
-@pytest.mark.parametrize("dims", [(1,), (2,), (0, 2), (0, 1, 2, 3)])
-def test_large_sums_lose_their_dimensions_of_size_one(dims):
-    def totals(x):
-        looped = jt.scan(lambda c, _: (c + (x * x).sum(dims), _), x.sum(dims), jt.zeros(2))[0]
-        return looped + x.sum(dims, keepdim=True).squeeze(dims)
-
-    x = normal(0, 32, 3, 1, 64)
-    want = 2 * (np.float64(x) * x + x).sum(dims)
-    np.testing.assert_allclose(compiled_on(totals, x), want, rtol=1e-4, atol=1e-4)
-    slope = compiled_on(grad(lambda x: totals(x).sum()), x)
-    np.testing.assert_allclose(slope, 4 * x + 2, atol=1e-5)
-    sums = [eqn for eqn in equations(traced(totals, x)) if eqn.primitive.name == "reduce_sum"]
-    is_squeezed = jax.default_backend() == "cpu" and jax.device_count() == 1
-    assert {eqn.invars[0].aval.ndim for eqn in sums} == {3 if is_squeezed else 4}
-
-
 def variance(x, w):
     h = x @ w
     return ((h - h.mean(0)) * (h - h.mean(0))).mean(0)

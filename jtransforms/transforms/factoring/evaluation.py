@@ -97,9 +97,12 @@ def _in_blocks(form: Reduction, side: int, axis: int) -> Reduction:
     """Split a summed axis after its first label, so that a slice is not a single element."""
     term = form.operands[side].terms[0]
     count = term.count(term.axes[axis][:1])
-    split = lambda s: (*s[:axis], count, s[axis] // count, *s[axis + 1 :])
+    shapes = [
+        (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
+        for x in form.operands
+    ]
     try:
-        operands = tuple(forms.as_sum(forms.reshape(x, split(x.shape))) for x in form.operands)
+        operands = tuple(map(forms.as_sum, map(forms.reshape, form.operands, shapes)))
     except Unfactorable:
         return form
     return replace(form, operands=operands, summed=form.summed + 1)

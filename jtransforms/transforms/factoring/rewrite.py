@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from jtransforms.transforms.factoring import loops, plan, sums
+from jtransforms.transforms.factoring import loops, plan
 from jtransforms.transforms.factoring.products import has_large_product, opened
 from jtransforms.transforms.factoring.running import run
 from jtransforms.xla.steps import BODIES, Step, bodies, flatten, with_bodies
@@ -17,7 +17,7 @@ from jtransforms.xla.steps import BODIES, Step, bodies, flatten, with_bodies
 
 def factored(closed: Any) -> Callable[..., list[Any]]:
     """Return a closed jaxpr as a function, like `jaxpr_as_fun`, that avoids its large products."""
-    return _rewritten(closed) or jaxpr_as_fun(sums.squeezed_in(closed))
+    return _rewritten(closed) or jaxpr_as_fun(closed)
 
 
 def _rewritten(closed: Any) -> Callable[..., list[Any]] | None:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.transforms.factoring import evaluation, sums
+from jtransforms.transforms.factoring import evaluation
 from jtransforms.transforms.factoring.factors import Reader
 from jtransforms.transforms.factoring.forms import Form
 from jtransforms.xla.steps import Node, Step, bind
@@ -27,7 +27,7 @@ def run(
     def compute(step: Step, read: Callable[[Node], Any]) -> Sequence[Any]:
         if step in shortcuts:
             return [_compute(shortcuts[step], read, step.results[0].aval.dtype)]
-        return bind(sums.squeezed(step.eqn), [*map(read, step.operands)])
+        return bind(step.eqn, [*map(read, step.operands)])
 
     return run_steps(inputs, steps, outputs, arguments, compute)
 
