@@ -19,6 +19,7 @@ from jtransforms.constants import *
 from jtransforms.core.grad_mode import *
 from jtransforms.core.view_func import ViewFunc as ViewFunc
 from jtransforms.func import *
+from jtransforms.interop import ufuncs as _ufuncs  # noqa: F401 (it adds a method)
 from jtransforms.interop.dlpack import *
 from jtransforms.ops.arithmetic import *
 from jtransforms.ops.bessel import *

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
-from jtransforms.core import chain as chains
 from jtransforms.core import (
+    atomic,
     conditions,
     devices,
     donation,
@@ -15,18 +16,20 @@ from jtransforms.core import (
     values,
     views,
 )
+from jtransforms.core import chain as chains
 from jtransforms.core.batching import raise_escaped
 from jtransforms.core.chain import Chain
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.layout import Layout, overlaps_itself
 from jtransforms.core.meshes import has_many_devices
-from jtransforms.core.primitive import Wrapper, is_concrete, shed, wrappers
+from jtransforms.core.primitive import Wrapper, innermost, is_concrete, shed, unshared, wrappers
 from jtransforms.core.shapes import check_size
 from jtransforms.core.state import state
 from jtransforms.core.storage import Gate, Storage
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import NUMBER_TYPES, Value
 from jtransforms.core.view_kernels import keep_if_faulted_p
+from jtransforms.xla.compile import Compiled
 from jtransforms.xla.tracing import is_tracing
 
 
@@ -129,10 +132,11 @@ def share(tensor: Tensor) -> None:
 
 def read(tensor: Tensor) -> Value:
     """Return a tensor's value, to keep."""
-    value = peek(tensor)
-    if not is_concrete(value) or value is resolve(tensor._storage).value:
-        share(tensor)
-    return value
+    with atomic.lock:
+        value = peek(tensor)
+        if not is_concrete(value) or value is resolve(tensor._storage).value:
+            share(tensor)
+        return value
 
 
 def home_like(tensor: Tensor) -> Any:
@@ -184,11 +188,24 @@ def _without_repeats(layout: Layout) -> Layout:
     return layout.viewed(shape, layout.strides)
 
 
-def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) -> None:
+def write(
+    tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False, is_new: bool = False
+) -> None:
     """Put a value or a number, which must broadcast to the tensor's shape, into the tensor.
 
-    `is_guarded` says that the value equals the old one if a run-time check has failed.
+    `is_guarded` says that the value equals the old one if a run-time check has failed, and `is_new`
+    that no other tensor has its array.
     """
+    atomic.within(atomic.lock, _write, tensor, value, name, is_guarded, is_new)
+
+
+def overwrite(storage: Storage, kernel: Compiled, *operands: Value) -> None:
+    """Give a storage the result of a kernel on its array, which the kernel may have taken."""
+    start = lambda results: kernel.into(results, (storage.value, *operands))
+    atomic.completed(start, functools.partial(storage.replace, owned=True))
+
+
+def _write(tensor: Tensor, value: Value, name: str, is_guarded: bool, is_new: bool) -> None:
     storage, layout, gate = locate(tensor), tensor._layout, tensor._gate
     storage.check_writable(name, layout)
     is_fill = isinstance(value, NUMBER_TYPES)
@@ -208,12 +225,12 @@ def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) 
             offsets = chains.state_of(chain)
         donate = storage.can_donate and value is not old
         writer = chains.fused_writer(chains.structure_of(chain), shape, layout.dtype.dtype, donate)
-        storage.replace(writer(old, value, *offsets), owned=True)
+        overwrite(storage, writer, value, *offsets)
         return
     if gate is None and ungated and _updates_in_place(storage, layout, chain, value):
         value = values.conform(value, shape, layout.dtype)
-        with donation.offered(old if storage.owned else None):
-            storage.replace(chains.write_back(old, chain, value), owned=True)
+        update = lambda: storage.replace(chains.write_back(old, chain, value), owned=True)
+        donation.offering(old if storage.owned else None, update, storage.replace)
         return
     if chain is tensor._chain and _is_traced_needle(storage, layout, chain):
         chain = chains.restride(storage.layout, layout, gather=True)
@@ -221,7 +238,9 @@ def write(tensor: Tensor, value: Value, name: str, *, is_guarded: bool = False) 
     base = _through(gate, old)
     if is_fill and not chain:
         value = devices.full_at(devices.home_of(old), shape, value, layout.dtype)
-    value = values.conform(value, shape, layout.dtype)
+    given, value = value, values.conform(value, shape, layout.dtype)
+    if value is given and not (is_new or is_fill or innermost(value) is innermost(old)):
+        value = unshared(value)
     if state.condition is not None and is_conditional(storage):
         value = conditions.select(state.condition.taken, value, chains.replay(base, chain))
     if is_faultable(storage) and not is_guarded:

@@ -11,7 +11,7 @@ import jax
 from jtransforms.core import access, dtypes, history, values
 from jtransforms.core.dtypes import DType
 from jtransforms.core.layout import preserved_strides
-from jtransforms.core.primitive import Primitive, is_concrete
+from jtransforms.core.primitive import Primitive, innermost, is_concrete, unshared
 from jtransforms.core.promotion import combine_tiers, promote_types
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import FAR, Shape, Value
@@ -80,7 +80,10 @@ def apply_many(op: Primitive, *operands: Any, **static: Any) -> tuple[Tensor, ..
 
 def copied(tensor: Tensor, strides: Shape | None = None) -> Tensor:
     """Return a tensor with the same values in a new storage, contiguous unless `strides` is given."""
-    return wrap(history.copy_of(access.read(tensor)), strides)
+    value = history.copy_of(access.read(tensor))
+    is_whole = innermost(value) is innermost(access.locate(tensor).value)
+    value = unshared(value) if is_whole else value
+    return wrap(value, strides, owned=is_concrete(value) and not is_tracing())
 
 
 @dataclass(slots=True)
@@ -113,7 +116,7 @@ class Update:
             storage.check_writable(name, target._layout)
             kernel = self.op.compiled(self.static, donate=storage.can_donate)
             try:
-                storage.replace(kernel(storage.value, *operands), owned=True)
+                access.overwrite(storage, kernel, *operands)
             except (TypeError, ValueError, IndexError):
                 explain(self.op, (storage.value, *operands), self.static)
                 raise
@@ -124,4 +127,4 @@ class Update:
             far = values.full(index.shape, FAR, index.dtype)
             operands[self.droppable] = access.unless_faulted(far, index)
         result = evaluate(self.op, (access.read(target), *operands), self.static)[0]
-        access.write(target, result, name, is_guarded=is_guarded)
+        access.write(target, result, name, is_guarded=is_guarded, is_new=True)

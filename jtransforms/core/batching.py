@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -67,6 +67,21 @@ jax.tree_util.register_pytree_node(
 def is_batched(value: Value, level: VmapLevel | None = None) -> bool:
     """Return whether a value differs between the examples of a level, or of any."""
     return any(isinstance(w, BatchedTensor) and level in (None, w.level) for w in wrappers(value))
+
+
+def last_example(value: Value, is_over: Callable[[Level], bool]) -> Value:
+    """Return what a loop would have left in a variable, for each `vmap` that `is_over`."""
+    inner = value
+    while isinstance(inner, Wrapper) and not (
+        type(inner) is BatchedTensor and is_over(inner.level)
+    ):
+        inner = inner.value
+    if not isinstance(inner, BatchedTensor):
+        return value
+    return _last_p(last_example(inner.value, is_over), dim=inner.bdim)
+
+
+_last_p = Primitive("last", lambda x, *, dim: jax.lax.index_in_dim(x, -1, dim, False), linear=True)
 
 
 class VmapLevel(Level):

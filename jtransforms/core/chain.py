@@ -106,14 +106,14 @@ def fused_reader(structure: tuple[Any, ...]) -> Callable[..., jax.Array]:
 @functools.lru_cache(maxsize=4096)
 def fused_writer(
     structure: tuple[Any, ...], shape: Shape, dtype: np.dtype[Any], donate: bool
-) -> Callable[..., jax.Array]:
+) -> Compiled:
     """Compile `write_back` of one structure, which also broadcasts and converts the value."""
 
     def write_view(base: jax.Array, value: Value, *offsets: Value) -> Value:
         value = values.conform(value, shape, dtype)
         return write_back(base, rebuild(structure, iter(offsets)), value)
 
-    return Compiled(write_view, donate_argnums=(0,) if donate else ())
+    return Compiled(write_view, donated=(0,) if donate else ())
 
 
 def flattening(base: Layout) -> Chain:

@@ -19,6 +19,8 @@ from jtransforms.xla.tracing import x64
 
 #: For other array types, functions that give a `Tensor`, or `NotImplemented` for anything else.
 CONVERTERS: list[Callable[[Any], Any]] = []
+#: The same, for a `Tensor` whose writes reach the array.
+LINKS: list[Callable[[Any], Any]] = []
 
 #: NumPy's limit. It also ends the descent into a list that contains itself.
 _MAX_RANK = 64
@@ -74,6 +76,15 @@ def as_array_like(data: Any) -> Any:
         if (tensor := converter(data)) is not NotImplemented:
             return tensor
     return NotImplemented
+
+
+def as_argument(data: Any) -> Any:
+    """Like `as_array_like`, but writes to the result reach an array of a library that has writes."""
+    if not isinstance(data, (Tensor, jax.Array, np.ndarray)):
+        for link in LINKS:
+            if (tensor := link(data)) is not NotImplemented:
+                return tensor
+    return as_array_like(data)
 
 
 def _leaves(data: Any) -> tuple[tuple[int, ...], list[Any]]:

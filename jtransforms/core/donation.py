@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
 
 from jtransforms.core.primitive import innermost, is_concrete
 from jtransforms.core.state import state
 from jtransforms.core.types import Value
 from jtransforms.xla.tracing import is_tracing
+
+R = TypeVar("R")
 
 #: Below this many bytes, a copy is cheaper than compiling a second kernel that donates.
 DONATION_BYTES = 2**15
@@ -19,13 +23,20 @@ def is_large(nbytes: int) -> bool:
     return type(nbytes) is int and nbytes >= DONATION_BYTES
 
 
-@contextlib.contextmanager
-def offered(value: Value) -> Iterator[None]:
-    """Offer the array inside a value, or nothing for `None`, to a primitive that `takes_donation`."""
-    array = innermost(value)
-    is_worthwhile = array is not None and is_concrete(array) and is_large(array.nbytes)
-    state.donation = array if is_worthwhile and not is_tracing() else None
+def offering(value: Value, action: Callable[[], R], rescue: Callable[[Value], None]) -> R:
+    """Call `action`, in which a primitive that `takes_donation` may take the array inside a value.
+
+    If one did and `action` does not finish, `rescue` gets the value around that primitive's result.
+    """
+    array, taken = innermost(value), list[Value]()
+    if array is None or not is_concrete(array) or not is_large(array.nbytes) or is_tracing():
+        return action()
     try:
-        yield
-    finally:
+        state.donation = array, taken
+        result = action()
         state.donation = None
+        return result
+    except BaseException:
+        if taken:
+            rescue(jax.tree.map(lambda leaf: taken[0] if leaf is array else leaf, value))
+        raise

@@ -1,10 +1,11 @@
-"""Tracebacks and warnings that point at the user's own line."""
+"""What happens where an error or a warning leaves the library: it points at the user's own line."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from types import FrameType, TracebackType
@@ -12,7 +13,7 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
-from jtransforms.core.state import bar_shortcut
+from jtransforms.core.state import Snapshot, bar_shortcut, restore, snapshot
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,6 +34,17 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
+def recover(error: BaseException, before: Snapshot) -> None:
+    """Put this thread's state back as it was when a call began, and tidy that call's error."""
+    if not isinstance(error, Exception):
+        # A context whose exit was interrupted would otherwise run it late, when its frame is freed.
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals is vars(contextlib):
+                frame.clear()
+    restore(before)
+    trim_traceback(error)
+
+
 def trim_traceback(error: BaseException) -> None:
     """Drop our frames and JAX's from a traceback, unless `jax_traceback_filtering` is off."""
     if jax.config.values["jax_traceback_filtering"] == "off":
@@ -50,14 +62,15 @@ def trim_traceback(error: BaseException) -> None:
 
 
 def api_boundary(function: Callable[P, R]) -> Callable[P, R]:
-    """Make errors that leave `function` end in the user's own line."""
+    """Make errors that leave `function` end in the user's own line, and leave no state behind."""
 
     @functools.wraps(function)
     def boundary(*args: P.args, **kwargs: P.kwargs) -> R:
+        before = snapshot()
         try:
             return function(*args, **kwargs)
-        except Exception as error:
-            trim_traceback(error)
+        except BaseException as error:
+            recover(error, before)
             raise
 
     return boundary

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,15 +10,17 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from jtransforms.core import access, viewing
+from jtransforms.core import access, trees, viewing
 from jtransforms.core.apply import Update
 from jtransforms.core.arguments import Signature, subclasses_among
+from jtransforms.core.atomic import lock
 from jtransforms.core.convert import as_array_like
-from jtransforms.core.errors import trim_traceback, warn
+from jtransforms.core.errors import recover, trim_traceback, warn
 from jtransforms.core.methods import Methods
 from jtransforms.core.promotion import can_cast
 from jtransforms.core.shortcuts import Shortcuts
-from jtransforms.core.state import state
+from jtransforms.core.state import snapshot, state
+from jtransforms.core.storage import all_or_none
 from jtransforms.core.tags import HOST, VIEW, Tags
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import NUMBER_TYPES, Number
@@ -94,22 +97,27 @@ def _entry_point(op: Operator) -> Callable[..., Any]:
     has_shortcuts = op.tags.isdisjoint(_NO_SHORTCUT) and op.name not in _SUBSCRIPTS
     shortcuts = Shortcuts(op.dispatch, "arithmetic" in op.tags) if has_shortcuts else None
 
+    # These only read, and would hold up other threads while they wait for the device.
+    guard = lock if op.tags.isdisjoint(HOST) else contextlib.nullcontext()
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        before = snapshot()
         try:
-            if shortcuts and not state.levels and state.kernel_log is None:
-                result = shortcuts.call(args, kwargs)
-                if result is not NotImplemented:
-                    return result
-            if not kwargs and state.recorder is None:
-                for argument, types in zip(args, ready, strict=False):
-                    if type(argument) not in types:
-                        break
-                else:
-                    return function(*args)
-            return op.dispatch(args, kwargs)
-        except Exception as error:
-            trim_traceback(error)
+            with guard:
+                if shortcuts and not state.levels and state.kernel_log is None:
+                    result = shortcuts.call(args, kwargs)
+                    if result is not NotImplemented:
+                        return result
+                if not kwargs and state.recorder is None:
+                    for argument, types in zip(args, ready, strict=False):
+                        if type(argument) not in types:
+                            break
+                    else:
+                        return function(*args)
+                return op.dispatch(args, kwargs)
+        except BaseException as error:
+            recover(error, before)
             raise
 
     call.__name__ = call.__qualname__ = op.name.rpartition(".")[2]
@@ -146,15 +154,20 @@ def _write_out(name: str, result: Any, out: Any) -> Any:
         _check_cast(name, value, target)
         if type(target) is Tensor and target.shape == value.shape:
             access.check_write(target, name)
-    for value, target in zip(results, targets, strict=True):
-        if type(target) is Tensor and target.shape != value.shape:
-            if 0 not in target.shape:
-                warn(f"{name}: out= is resized to {tuple(value.shape)}")
-            value = OPERATORS["clone"].call(value)  # it may be a view of the target
-            viewing.resize(name, target, tuple(value.shape))
-        OPERATORS["copy_"].call(target, value)
+
+    def fill() -> None:
+        for value, target in zip(results, targets, strict=True):
+            if type(target) is Tensor and target.shape != value.shape:
+                if 0 not in target.shape:
+                    warn(f"{name}: out= is resized to {tuple(value.shape)}")
+                value = OPERATORS["clone"].call(value)  # it may be a view of the target
+                viewing.resize(name, target, tuple(value.shape))
+            OPERATORS["copy_"].call(target, value)
+
     if isinstance(result, Tensor):
+        fill()
         return out
+    all_or_none(map(access.locate, trees.dense_tensors(targets)), fill)
     return result._make(out) if hasattr(result, "_make") else tuple(out)
 
 
@@ -178,7 +191,8 @@ def _in_place_form(op: Operator) -> Operator:
                 f"{name}: the result has shape {result._layout.shape}, which doesn't match the "
                 f"shape {input._layout.shape} of the tensor. Use {op.name} instead."
             )
-        access.write(input, access.read(result), name)
+        is_new = result._storage.owned and not result._chain and result is not input
+        access.write(input, access.read(result), name, is_new=is_new)
         return input
 
     in_place.__doc__ = f"The in-place form of `{op.name}`."

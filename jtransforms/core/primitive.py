@@ -16,6 +16,7 @@ from jtransforms.core.meshes import on_any_mesh
 from jtransforms.core.state import Level, state
 from jtransforms.core.types import Shape, Value
 from jtransforms.xla.compile import Compiled
+from jtransforms.xla.tracing import is_tracing
 
 #: The library's own primitives, by name.
 PRIMITIVES: dict[str, Primitive] = {}
@@ -82,6 +83,20 @@ def is_concrete(value: Value) -> bool:
     return not isinstance(value, (Wrapper, Tracer))
 
 
+def unshared(value: Value) -> Value:
+    """Return a value with a buffer of its own, which outlives JAX's donation of the original's."""
+    array = innermost(value)
+    if not isinstance(array, jax.Array) or not is_concrete(array) or is_tracing():
+        return value
+    copy = _copy(array)
+    return jax.tree.map(lambda leaf: copy if leaf is array else leaf, shed(value))
+
+
+@Compiled
+def _copy(array: jax.Array) -> jax.Array:
+    return array
+
+
 def has_derivative(value: Value) -> bool:
     """Return whether a value is an array of floating-point or complex numbers."""
     return hasattr(value, "dtype") and is_inexact(value.dtype)
@@ -144,7 +159,7 @@ class Primitive:
         self.keeps_outputs = keeps_outputs
         #: Batched and differentiated forms of this primitive. They live as long as it does.
         self.derived: dict[Hashable, Any] = {}
-        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        self._compiled: dict[Hashable, Compiled] = {}
 
     def __repr__(self) -> str:
         return f"<primitive {self.name}>"
@@ -161,8 +176,10 @@ class Primitive:
                     top = level
         if top is not None:
             return top.process(self, operands, static)
-        kernel = self.compiled(static, self.takes_donation and operands[0] is state.donation)
-        region = state.region
+        if self.takes_donation and (offer := state.donation) and operands[0] is offer[0]:
+            self.compiled(static, donate=True).into(offer[1], operands)
+            return offer[1][0]
+        kernel, region = self.compiled(static), state.region
         result = kernel(*operands) if region is None else region.run(self, kernel, operands)
         if isinstance(result[0] if type(result) is tuple else result, Tracer):
             if state.recorder is not None:
@@ -174,14 +191,14 @@ class Primitive:
             state.kernel_log.append((kernel, operands, result))
         return result
 
-    def compiled(self, static: dict[str, Any], donate: bool = False) -> Callable[..., Any]:
+    def compiled(self, static: dict[str, Any], donate: bool = False) -> Compiled:
         """Return the jitted kernel; with `donate`, it reuses its first operand's buffer."""
         key = (freeze(static), donate)
         kernel = self._compiled.get(key)
         if kernel is None:
             kernel = self._compiled[key] = Compiled(
                 on_any_mesh(self.specialized(static)),
-                donate_argnums=(0,) if donate else (),
+                donated=(0,) if donate else (),
             )
         return kernel
 

@@ -5,8 +5,12 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias
 
+import jax
+from jax.extend.core import find_top_trace, set_current_trace
+
+from jtransforms.core.atomic import lock
 from jtransforms.core.types import Value
 
 if TYPE_CHECKING:
@@ -71,6 +75,12 @@ class Region(Protocol):
     #: What `Storage.start` gave for storages of this region. A trace depends on that.
     starts: dict[Storage, int | None]
 
+    def __exit__(self, *exception: object) -> None:
+        """Give way to the enclosing region."""
+
+    def note_rebinding(self, storage: Storage) -> None:
+        """Learn that the metadata of a tensor on a storage is about to change."""
+
     def stand_in(self, storage: Storage) -> Storage:
         """Return the storage that takes the place of an outside one while tracing."""
 
@@ -107,11 +117,37 @@ class State(threading.local):
     recorder: Any = None
     #: While an eager call is watched, each kernel that runs, with its operands and result.
     kernel_log: list[Any] | None = None
-    #: An array that nothing will read again. See `donation.offered`.
-    donation: Value = None
+    #: An array that nothing will read again, and the list for the result of the kernel that takes it.
+    donation: tuple[Value, list[Value]] | None = None
 
 
 state = State()
+_x64: Any = jax.enable_x64
+
+
+#: The fields of `state`, JAX's 64-bit mode and trace, and whether this thread holds the lock.
+Snapshot: TypeAlias = tuple[dict[str, Any], Any, Any, bool]
+
+
+def snapshot() -> Snapshot:
+    """Return all that a call changes in its thread while it runs."""
+    return vars(state).copy(), _x64.get_local(), find_top_trace(()), lock._is_owned()
+
+
+def restore(before: Snapshot) -> None:
+    """Go back to a snapshot. An interrupt may have kept any context from exiting."""
+    fields, mode, trace, was_locked = before
+    for level in state.levels[len(fields.get("levels", ())) :]:
+        level.alive = False
+    while state.region is not None and state.region is not fields.get("region"):
+        state.region.__exit__(BaseException)
+    vars(state).clear()
+    vars(state).update(fields)
+    _x64.set_local(mode)
+    if find_top_trace(()) is not trace:
+        set_current_trace(trace).__enter__()
+    while not was_locked and lock._is_owned():
+        lock.release()
 
 
 def bar_shortcut() -> None:

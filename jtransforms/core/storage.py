@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import threading
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
+from jtransforms.core import atomic
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.chain import Chain
 from jtransforms.core.devices import at_home, home_of
@@ -16,8 +17,7 @@ from jtransforms.core.state import Condition, Level, Region, state
 from jtransforms.core.types import Value
 from jtransforms.xla.tracing import EAGER, is_tracing, trace_state
 
-#: Makes reading a generator's state and replacing it one step, so that no two threads get one key.
-entropy_lock = threading.RLock()
+R = TypeVar("R")
 
 
 class Storage:
@@ -114,9 +114,10 @@ class Storage:
     def replace(self, value: Value, owned: bool = False) -> None:
         """Take a new value, which has passed the checks above. It stays on the old one's devices."""
         old = self.value
+        self.version += 1
+        self.owned = False
         self.value = value if old is None else at_home(value, home_of(old))
         self.owned = owned
-        self.version += 1
 
 
 class Gate(NamedTuple):
@@ -126,3 +127,22 @@ class Gate(NamedTuple):
     history: Storage
     #: True for a view taken under `no_grad`, which forward mode passes through.
     reverse_only: bool = False
+
+
+def undoing(storages: Iterable[Storage]) -> Callable[[], None]:
+    """Return a function that gives the storages the values back that they have now."""
+    before = [(storage, storage.value, storage.version) for storage in storages]
+    for storage, _, _ in before:
+        storage.owned = False
+
+    def undo() -> None:
+        for storage, value, version in before:
+            if storage.version != version:
+                storage.replace(value)
+
+    return undo
+
+
+def all_or_none(storages: Iterable[Storage], action: Callable[[], R]) -> R:
+    """Call `action`, and give the storages their old values back if it does not finish."""
+    return atomic.within(atomic.lock, lambda: atomic.unless_failed(action, undoing(storages)))

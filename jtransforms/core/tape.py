@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -74,8 +75,8 @@ def backpropagate(
         given = pending.pop(node)
         is_spare = spare.pop(node, None) is given[0]
         if type(backward) is Pullback and backward.op.takes_donation:
-            with donation.offered(given[0] if is_spare else None):
-                cotangents = backward(node.saved, given)
+            step = functools.partial(backward, node.saved, given)
+            cotangents = donation.offering(given[0], step, lambda _: None) if is_spare else step()
             if (first := node.inputs[0]) is not None:
                 spare[first[0]] = cotangents[0]
         else:

@@ -27,7 +27,7 @@ class Tensor(Methods):
 
     __slots__ = ("__weakref__", "_base", "_chain", "_gate", "_layout", "_origin", "_storage")
 
-    #: Makes NumPy's operators defer to ours.
+    #: Makes the operators of NumPy's subclasses, and of pandas, defer to ours.
     __array_priority__ = 1000
 
     _storage: Storage

@@ -15,6 +15,9 @@ Structure: TypeAlias = tuple[Any, Any, tuple[Any, ...]] | None
 
 _ATOMS = frozenset({int, float, bool, str, type(None), Size})
 
+#: `children_of` for classes that JAX does not know. What rebuilds one has a method `unflatten`.
+NODES: dict[type, Callable[[Any], tuple[Any, Sequence[Any]]]] = {}
+
 
 def children_of(node: Any) -> tuple[Any, Sequence[Any]] | None:
     """Return what rebuilds a container, and its children. Return `None` for a leaf."""
@@ -27,7 +30,7 @@ def children_of(node: Any) -> tuple[Any, Sequence[Any]] | None:
         return None
     is_named_tuple = isinstance(node, tuple) and hasattr(node, "_fields")
     if not (is_named_tuple or jax.tree_util.is_tree_node(kind)):
-        return None
+        return NODES[kind](node) if kind in NODES else None
     seen = iter([False])  # opens the root alone
     children, definition = jax.tree_util.tree_flatten(node, is_leaf=lambda _: next(seen, True))
     return definition, children

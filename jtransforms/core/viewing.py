@@ -148,6 +148,8 @@ def is_rebindable(tensor: Tensor) -> bool:
 
 def check_rebindable(name: str, tensor: Tensor) -> None:
     """Refuse a change to a tensor's metadata that would happen only while tracing."""
+    if state.region is not None:
+        state.region.note_rebinding(tensor._storage)
     if not is_rebindable(tensor):
         raise RuntimeError(
             f"{name}: cannot change the shape or strides of a captured tensor of shape "

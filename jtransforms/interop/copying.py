@@ -10,6 +10,7 @@ import jax
 
 from jtransforms.core import access, history, trees
 from jtransforms.core.operator import attach
+from jtransforms.core.primitive import unshared
 from jtransforms.core.pytree import pending_leaf
 from jtransforms.core.state import state
 from jtransforms.core.storage import Gate, Storage
@@ -50,7 +51,7 @@ def _deepcopy(input: Tensor, memo: dict[Any, Any]) -> Tensor:
         if key not in memo:
             value = access.resolve(storage).value
             if value is not None:
-                value = history.copy_of(access.read(handle(storage, storage.layout)))
+                value = unshared(history.copy_of(access.read(handle(storage, storage.layout))))
             memo[key] = Storage(value, storage.layout)
         result: Storage = memo[key]
         return result

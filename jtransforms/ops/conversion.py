@@ -25,7 +25,7 @@ from jtransforms.core.apply import apply
 from jtransforms.core.devices import MemoryFormat, suggested_format
 from jtransforms.core.dtypes import DType
 from jtransforms.core.operator import attach, attribute, operator
-from jtransforms.core.primitive import Wrapper
+from jtransforms.core.primitive import Wrapper, unshared
 from jtransforms.core.pytree import refuse_live
 from jtransforms.core.tags import HOST, POINTWISE
 from jtransforms.core.tensor import Tensor, wrap
@@ -71,7 +71,8 @@ def to(
     stays = device is None or devices.device(devices.device(device).jax()) == input.device
     if dtype in (None, layout.dtype) and stays and keeps_format and not copy:
         return input
-    value = values.cast(history.copy_of(access.read(input)), dtype or layout.dtype)
+    value = history.copy_of(access.read(input))
+    value = unshared(value) if dtype in (None, layout.dtype) else values.cast(value, dtype)
     return wrap(devices.moved_to(value, device), devices.strides_for(layout, memory_format))
 
 

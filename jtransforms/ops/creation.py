@@ -21,7 +21,7 @@ from jtransforms.core.devices import (
 from jtransforms.core.dtypes import DType
 from jtransforms.core.layout import dense_strides, extent, preserved_strides
 from jtransforms.core.operator import Operand, operator
-from jtransforms.core.primitive import is_concrete
+from jtransforms.core.primitive import is_concrete, unshared
 from jtransforms.core.tags import FACTORY, LIKE
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Dims, Shape
@@ -66,7 +66,9 @@ def _strides_like(data: Any) -> Shape | None:
 def tensor(data: Any, *, dtype: DType | None = None, **options: Unpack[FactoryOptions]) -> Tensor:
     """Copy numbers, arrays or nested sequences of them into a tensor without derivative history."""
     data = _native(data)
-    return wrap(placed(history.detach(convert.to_value(data, dtype)), options), _strides_like(data))
+    value = history.detach(convert.to_value(data, dtype))
+    value = unshared(value) if isinstance(data, (Tensor, jax.Array)) else value
+    return wrap(placed(value, options), _strides_like(data))
 
 
 @operator(method=False, tags=FACTORY)

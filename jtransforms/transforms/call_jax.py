@@ -20,7 +20,14 @@ from jtransforms.core.devices import at_home, home_of
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.meshes import varying_alike
-from jtransforms.core.primitive import Wrapper, has_derivative, shed, top_level
+from jtransforms.core.primitive import (
+    Wrapper,
+    has_derivative,
+    is_concrete,
+    shed,
+    top_level,
+    unshared,
+)
 from jtransforms.core.pytree import LiveLeaf
 from jtransforms.core.tape import Node
 from jtransforms.core.tensor import Tensor, wrap
@@ -44,6 +51,8 @@ def _bind(function: Flat, operands: Sequence[Value]) -> list[Value]:
     # The function may use our operators, and `no_grad` must not hide them from `jax.jvp`.
     with grad_mode(True, floor=0):
         outputs = function(operands)
+    # It may still be reading a NumPy array that it closes over, and that the caller will refill.
+    jax.block_until_ready(list(filter(is_concrete, outputs)))
     return list(map(history.copy_of, outputs))
 
 
@@ -167,7 +176,9 @@ def _returned(leaf: Any) -> Any:
 
 def _as_tensor(value: Value) -> Any:
     if dtypes.is_supported(value.dtype):
-        return wrap(value)
+        return wrap(
+            jax.block_until_ready(unshared(value)) if is_concrete(value) else unshared(value)
+        )
     if isinstance(value, Wrapper):
         raise TypeError(
             f"call_jax: a result of type {value.dtype} differs between the examples of a vmap, and "
@@ -212,6 +223,8 @@ def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """
     leaves, structure = trees.flatten((args, kwargs))
     trees.check_dense("call_jax", leaves)
+    # JAX would borrow a NumPy array, and read it after the caller has refilled it.
+    leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
     is_tensor = [type(leaf) in (Tensor, LiveLeaf) for leaf in leaves]
     is_array: list[bool] = []
     others: list[Any] = []

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 
 from jtransforms.core import access, trees, values, views
 from jtransforms.core.primitive import Primitive
+from jtransforms.core.state import state
 from jtransforms.core.storage import Storage
-from jtransforms.core.tensor import wrap
+from jtransforms.core.tensor import Tensor, handle, wrap
 from jtransforms.core.types import Value
 from jtransforms.core.view_kernels import Cut
 from jtransforms.core.viewing import view_of
+from jtransforms.transforms.staging import regions
 from jtransforms.transforms.staging.bodies import Values
 from jtransforms.transforms.staging.loops import Schedule, loop
 from jtransforms.transforms.staging.regions import Region
@@ -27,8 +29,14 @@ Run = Callable[[list[Any], int, Value], Stacked]
 _starts_p = Primitive("chunk_starts", lambda *, stop, step: jnp.arange(0, stop, step))
 
 
+class Entangled(BaseException):
+    """One chunk could see what the others do, so the batch has to be mapped whole."""
+
+
 class Rehearsal(Region):
     """Drops writes to what the examples share, such as a counter or a generator: they happen once."""
+
+    is_rehearsal = True
 
     def __init__(self, mapped: set[Storage]) -> None:
         super().__init__("vmap")
@@ -48,33 +56,84 @@ class Rehearsal(Region):
         storage.region = self.parent
 
 
+class _Trial(Rehearsal):
+    """The first chunk, which raises `Entangled` before it has changed anything.
+
+    It maps twins of the mapped storages, so that any other way to them shows up as a stand-in.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(set())
+        self._twins: dict[Storage, Storage] = {}
+        self._entering: dict[Storage, Value] = {}
+
+    def twin(self, tensor: Tensor) -> Tensor:
+        """Return the same view of the twin of a tensor's storage."""
+        access.settle(tensor)
+        outer = self.outside(tensor._storage)
+        if outer not in self._twins:
+            self._entering[outer] = self.capture(outer)
+            self._twins[outer] = self.admit(outer, self._entering[outer])
+            del self.stand_ins[outer]
+        return handle(self._twins[outer], tensor._layout, tensor._chain, tensor._gate)
+
+    def note_rebinding(self, storage: Storage) -> None:
+        region: Any = state.region
+        while region is not storage.region and region is not self:
+            region = region.parent
+        if region is not storage.region:
+            raise Entangled
+
+    def hand_back(self) -> None:
+        """Pass on the writes to the mapped storages."""
+        for outer, twin in self._twins.items():
+            if outer in self.stand_ins and (twin.version or self.stand_ins[outer].version):
+                raise Entangled
+        written = {outer: twin for outer, twin in self._twins.items() if twin.version}
+        old = [self._entering[outer] for outer in written]
+        regions.commit("vmap", list(written), old, [twin.value for twin in written.values()])
+
+
 def in_chunks(
     run: Run, leaves: Sequence[Any], dims: Sequence[int | None], size: int, chunk: int
 ) -> Any:
     """Map over `size` examples, `chunk` at a time. A trace sees the function twice at most."""
     mapped = [(leaf, dim) for leaf, dim in zip(leaves, dims, strict=True) if dim is not None]
 
-    def piece(first: Value, count: int) -> Stacked:
+    def piece(
+        first: Value, count: int, source: Callable[[Any], Any] = lambda leaf: leaf
+    ) -> Stacked:
         parts = [
-            leaf if dim is None else view_of(leaf, views.window(first, cuts=(Cut(dim, count),)))
+            leaf
+            if dim is None
+            else view_of(source(leaf), views.window(first, cuts=(Cut(dim, count),)))
             for leaf, dim in zip(leaves, dims, strict=True)
         ]
         return run(parts, count, first)
 
+    def results(stacked: Stacked) -> Values:
+        outputs, out_dims, _ = stacked
+        return {i: access.read(outputs[i]) for i, dim in enumerate(out_dims) if dim is not None}
+
+    def try_out(first: Value) -> Values:
+        with _Trial() as trial:
+            found = results(piece(first, chunk, trial.twin))
+        trial.hand_back()
+        return found
+
     def rehearse(first: Value) -> Values:
         with Rehearsal({access.locate(leaf) for leaf, _ in mapped}):
-            outputs, out_dims, _ = piece(first, chunk)
-            return {i: access.read(outputs[i]) for i, dim in enumerate(out_dims) if dim is not None}
+            return results(piece(first, chunk))
 
     last = (size - 1) // chunk * chunk
     stacked: Values | None = None
     if is_tracing():
         starts = {0: _starts_p(stop=last, step=chunk)}
         stacked = loop(
-            "vmap", Schedule(last // chunk), lambda _, x: ({}, rehearse(x[0])), {}, starts
+            "vmap", Schedule(last // chunk), lambda _, x: ({}, try_out(x[0])), {}, starts
         )[1]
     else:
-        earlier = [rehearse(first) for first in range(0, last, chunk)]
+        earlier = [try_out(0), *map(rehearse, range(chunk, last, chunk))]
     outputs, out_dims, structure = piece(last, size - last)
     for i, dim in enumerate(out_dims):
         if dim is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from jtransforms.core import access, checks, conditions, convert, history, trees, values
 from jtransforms.core.batching import is_batched
 from jtransforms.core.errors import api_boundary
-from jtransforms.core.primitive import innermost
+from jtransforms.core.primitive import innermost, unshared
 from jtransforms.core.shapes import wrap_dim
 from jtransforms.core.tensor import wrap
 from jtransforms.core.types import Value
@@ -76,7 +76,7 @@ def cond(
     if isinstance(predicate, bool) or checks.is_known(predicate):
         holds = predicate if isinstance(predicate, bool) else checks.to_host(predicate, "", "")
         found, structure = _unpacked((true_fn if holds else false_fn)(*operands))
-        return _packed(structure, dict(enumerate(found)))
+        return _packed(structure, dict(enumerate(map(unshared, found))))
     first: list[Any] = []
 
     def side(index: int) -> Values:

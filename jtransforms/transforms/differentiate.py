@@ -11,7 +11,7 @@ from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel
 from jtransforms.core.guards import may_intersect
 from jtransforms.core.layout import Layout, overlaps_itself
 from jtransforms.core.primitive import shed
-from jtransforms.core.storage import Storage
+from jtransforms.core.storage import Storage, all_or_none
 from jtransforms.core.tensor import Tensor, handle, wrap
 from jtransforms.core.types import Value
 
@@ -50,7 +50,7 @@ def differentiable_leaves(name: str, primals: Any) -> tuple[list[Tensor], trees.
     leaves, structure = trees.open_subclasses(*trees.flatten(primals, none_is_leaf=False))
     tensors = []
     for leaf in leaves:
-        tensor = convert.to_tensor(leaf) if isinstance(leaf, float) else convert.as_array_like(leaf)
+        tensor = convert.to_tensor(leaf) if isinstance(leaf, float) else convert.as_argument(leaf)
         if tensor is NotImplemented:
             raise TypeError(
                 f"{name}: can differentiate only by tensors, got {type(leaf).__name__}. Pass other "
@@ -167,8 +167,10 @@ def run(
                 "or a captured tensor. Pass a clone."
             )
         access.check_write(primals[i], name)
-    for i in written:
-        access.write(primals[i], access.read(copies[i]), name)
+    write_back = lambda: [
+        access.write(primals[i], access.read(copies[i]), name, is_new=True) for i in written
+    ]
+    all_or_none([sources[i] for i in written if len(written) > 1], write_back)
     for view in list(level.views.values()) if isinstance(level, GradLevel) else ():
         if (
             all(mapping.alive for mapping, _ in view._layout.mapped)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 from jtransforms.core import trees
-from jtransforms.core.errors import trim_traceback, warn
+from jtransforms.core.errors import api_boundary, warn
 from jtransforms.core.state import state
 from jtransforms.transforms.staging import calls
 from jtransforms.transforms.staging.direct import DirectCalls
@@ -74,29 +74,22 @@ def jit(func: Callable[..., Any] | None = None, *, check_indices: bool = True) -
             )
         return calls.trace(name, func, form, inputs, check_indices)
 
+    @api_boundary
     @functools.wraps(func, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        try:
-            if (result := direct.call(args, kwargs)) is not NotImplemented:
-                return result
-            encoder = Encoder(is_input=True)
-            form = encoder.tree((args, kwargs))
-            region = state.region
-            is_inside = (
-                region is not None and EAGER != region.trace == trace_state() and check_indices
-            )
-            if is_inside or not can_stage():
-                return _inline(func, encoder, form, args, kwargs)
-            inputs = Inputs(list(encoder.storages), encoder.values)
-            key = form, region is None or region.checks
-            program, bound = programs.get(
-                key, inputs, lambda: trace(mirrored(form, encoder), inputs)
-            )
-            result = calls.call(program, bound, encoder)
-            direct.remember(args, kwargs, program)
+        if (result := direct.call(args, kwargs)) is not NotImplemented:
             return result
-        except Exception as error:
-            trim_traceback(error)
-            raise
+        encoder = Encoder(is_input=True)
+        form = encoder.tree((args, kwargs))
+        region = state.region
+        is_inside = region is not None and EAGER != region.trace == trace_state() and check_indices
+        if is_inside or not can_stage():
+            return _inline(func, encoder, form, args, kwargs)
+        inputs = Inputs(list(encoder.storages), encoder.values)
+        key = form, region is None or region.checks
+        program, bound = programs.get(key, inputs, lambda: trace(mirrored(form, encoder), inputs))
+        result = calls.call(program, bound, encoder)
+        direct.remember(args, kwargs, program)
+        return result
 
     return compiled

@@ -11,6 +11,7 @@ from jtransforms.core.autodiff import GradLevel
 from jtransforms.core.devices import at_home, full_at
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
+from jtransforms.core.primitive import innermost, unshared
 from jtransforms.core.state import state
 from jtransforms.core.tape import Node, backpropagate
 from jtransforms.core.tensor import Tensor, wrap
@@ -44,6 +45,12 @@ class Recording:
         """Return the gradient of each input, given a cotangent or `None` for each output."""
         seeds = zip(self.outcome.histories, cotangents, strict=True)
         gradients = backpropagate(seeds, self._inputs)
+        seen = {id(innermost(cotangent)) for cotangent in cotangents}
+        for position, gradient in enumerate(gradients):  # a sum hands one array to both its terms
+            gradients[position] = (
+                unshared(gradient) if id(innermost(gradient)) in seen else gradient
+            )
+            seen.add(id(innermost(gradient)))
         return [
             wrap(full_at(home, spec.shape, False, spec.dtype))
             if gradient is None

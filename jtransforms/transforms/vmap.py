@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.rebatch import remove_batch
 from jtransforms.core.tensor import Tensor, handle, wrap
 from jtransforms.core.types import Value
-from jtransforms.transforms.chunking import Stacked, in_chunks
+from jtransforms.transforms.chunking import Entangled, Stacked, in_chunks
 
 RANDOMNESS = ("error", "same", "different")
 
@@ -80,7 +81,8 @@ def vmap(
                     return result
         size = _batch_size(name, leaves, dims)
         if chunk_size is not None and chunk_size < size:
-            return in_chunks(run, leaves, dims, size, chunk_size)
+            with contextlib.suppress(Entangled):
+                return in_chunks(run, leaves, dims, size, chunk_size)
         outputs, _, output_structure = run(leaves, size)
         return trees.unflatten(output_structure, outputs)
 
@@ -104,7 +106,7 @@ def _input_dims(
             continue
         if not isinstance(dim, int):
             raise ValueError(f"{name}: in_dims must hold only integers and None, got {dim!r}")
-        tensor = convert.as_array_like(leaves[position])
+        tensor = convert.as_argument(leaves[position])
         if tensor is NotImplemented:
             raise ValueError(
                 f"{name}: cannot map over an input of type {type(leaves[position]).__name__}. Pass a "

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jtransforms.xla import cpu, steps
 from jtransforms.xla.sealing import Place, sealed, traced
@@ -59,6 +62,14 @@ def _bounded_jit(function: Callable[..., Any], **options: Any) -> Any:
     return jitted
 
 
+class _Untraced(Exception):
+    """A function that donates has not been traced for these operands."""
+
+
+def _type_of(x: Any) -> Any:
+    return (x.shape, x.dtype) if hasattr(x, "shape") else type(x)
+
+
 class Compiled:
     """A pure function of arrays, which runs as an XLA program or joins the running trace.
 
@@ -66,6 +77,7 @@ class Compiled:
         function: Takes arrays and Python numbers by position.
         compiler_options: More of XLA's options, for when it runs alone.
         is_kernel: Whether its compilations count towards `MOST_KERNELS`.
+        donated: The places of the operands whose buffers it reuses. Call such a function by `into`.
         **options: For `jax.jit`, when it runs alone.
     """
 
@@ -74,11 +86,16 @@ class Compiled:
         function: Callable[..., Any],
         compiler_options: Mapping[str, Any] = {},
         is_kernel: bool = True,
+        donated: tuple[int, ...] = (),
         **options: Any,
     ) -> None:
         self._function = function
         self._jit: Any = _bounded_jit if is_kernel else jax.jit
+        self._donated = donated
+        self._is_kernel = is_kernel
         self._options = {"compiler_options": cpu.OPTIONS | dict(compiler_options), **options}
+        #: The jitted functions that donate and have run, by their operands' shapes and types.
+        self._donors: dict[Any, list[Any]] = {}
 
     @functools.cached_property
     def _alone(self) -> Any:
@@ -97,6 +114,33 @@ class Compiled:
             if not is_tracing():
                 return self._alone(*operands)
             return (self._inlined if is_claimed() else self._guest)(*operands)
+
+    def into(self, results: list[Any], operands: Sequence[Any]) -> None:
+        """Run alone, and append the result with no Python in between, where an interrupt could land.
+
+        JAX's own Python runs after a first call, which therefore gets copies, and under its checks for
+        NaNs, where nothing is donated.
+        """
+        if not self._donated or jax.debug_nans.value or jax.debug_infs.value:
+            return results.append(self(*operands))
+        shapes = tuple(map(_type_of, operands)) if self._is_kernel else ()
+        with x64():
+            for donor in self._donors.get(shapes, ()):
+                with contextlib.suppress(_Untraced):
+                    return results.extend(itertools.starmap(donor, [operands]))
+            # A call that raises leaves JAX on its Python path for good, so this takes a new function.
+            function, is_new = sealed(self._function, Place.PROGRAM), True
+
+            @functools.wraps(function)
+            def once(*arrays: Any) -> Any:
+                if not is_new:
+                    raise _Untraced
+                return function(*arrays)
+
+            donor = self._jit(once, donate_argnums=self._donated, **self._options)
+            copies = [jnp.copy(x) if i in self._donated else x for i, x in enumerate(operands)]
+            results.append(donor(*copies))
+            is_new, self._donors[shapes] = False, [donor, *self._donors.get(shapes, ())[:3]]
 
 
 def run_once(function: Callable[..., Any], *arguments: Any) -> Any:

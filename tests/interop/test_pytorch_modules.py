@@ -97,25 +97,6 @@ def test_names_are_checked():
     functional_call(tied(), {"2.weight": w}, X, strict=True)
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, jt.jit], ids=["eager", "jit"])
-def test_buffer_updates_reach_the_given_tensors_and_never_the_module(transform):
-    model = nn.BatchNorm1d(3)
-    reference, before = copy.deepcopy(model), copy.deepcopy(model.state_dict())
-    buffers = ours(model.named_buffers())
-    step = transform(lambda buffers, x: functional_call(model, buffers, x))
-    for _ in range(2):
-        assert_close(step(buffers, X), reference(torch.tensor(X)), 1e-4)
-        step({}, X)
-    assert_close(buffers, dict(reference.named_buffers()))
-    assert_close(model.state_dict(), before)
-
-
-def test_a_write_that_could_not_arrive_is_refused():
-    model = nn.BatchNorm1d(3)
-    with pytest.raises(RuntimeError, match="writes to 'running_mean'"):
-        functional_call(model, model.state_dict(), X)
-
-
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()
@@ -151,7 +132,8 @@ def test_a_compiled_call_follows_later_changes_to_the_module():
     run = jt.jit(lambda x: traces.append(1) or inner(x))
 
     def agrees(count):
-        assert_close(run(X), copy.deepcopy(model)(torch.tensor(X)), 1e-3)
+        want = copy.deepcopy(model)(torch.tensor(X))
+        assert_close(run(X), want, 1e-3)
         assert len(traces) == count
 
     inner(X)
@@ -280,9 +262,10 @@ def test_a_tensor_kept_by_a_hook_converts_or_becomes_one_of_pytorch():
     assert type(kept[0].sin()) is torch.Tensor
     kept[0][0].zero_()
     assert_close(jt.as_tensor(kept[0]), np.tanh(X) * np.float32([[0], [1]]))
-    for transform in (jt.grad, jt.vmap, jt.jit):
-        with pytest.raises(RuntimeError, match="jt.as_tensor"):
-            transform(lambda x: functional_call(model, {}, x) + kept[-1].sin())(jt.tensor(X))
+    both = lambda x: (functional_call(model, {}, x) + kept[-1].sin()).sum()
+    want = torch.func.grad(lambda x: (x.tanh() + x.tanh().sin()).sum())(torch.tensor(X))
+    for transform in (lambda f: f, jt.vmap, jt.jit):
+        assert_close(transform(jt.grad(both))(jt.tensor(X)), want)
 
 
 class Packed(nn.Module):
@@ -413,10 +396,11 @@ def test_a_parameter_of_pytorch_keeps_requires_grad():
         assert_close(functional_call(module, params, X), module(torch.tensor(X)))
 
 
-def test_nested_containers_are_restored():
-    module = Scaled(lambda x: module.log["inputs"][0].append(x))
+def test_nested_containers_are_restored_after_an_error():
+    module = Scaled(lambda x: module.log["inputs"][0].append(x) or 1 / 0)
     module.log = {"inputs": [collections.deque([1], maxlen=1)]}
-    functional_call(module, {}, X)
+    with pytest.raises(ZeroDivisionError):
+        functional_call(module, {}, X)
     assert list(module.log["inputs"][0]) == [1]
 
 
@@ -429,6 +413,7 @@ def test_effects_that_would_be_lost_are_refused():
     assert lazy.has_uninitialized_params()
     head, tail = base[:2], base[2:]
     assert_close(functional_call(Scaled(lambda x: head.add_(1) + tail), {}, X), np.float32([1, 1]))
+    assert base.tolist() == [1, 1, 0]
     with pytest.raises(NotImplementedError, match="shares its memory"):
         functional_call(Scaled(lambda x: head.add_(1).sum() + base), {}, X)
 

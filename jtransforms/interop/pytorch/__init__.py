@@ -10,6 +10,7 @@ from jtransforms.core import convert
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.tensor import Tensor
 from jtransforms.ops.joining import stack
+from jtransforms.ops.random.generator import AFTER_SEEDING
 
 
 def _is_torch(thing: Any, *path: str) -> bool:
@@ -28,7 +29,32 @@ def _from_torch(data: Any) -> Any:
     return tensors.converted(data)
 
 
+def _link(data: Any) -> Any:
+    if not _is_torch(data, "Tensor"):
+        return NotImplemented
+    from jtransforms.interop.pytorch import tensors
+
+    return tensors.as_argument(data)
+
+
+def _torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Take a PyTorch function that is called with one of our tensors, as in `parameter -= step`."""
+    from jtransforms.interop.pytorch import dispatch
+
+    return dispatch.run_mixed(func, args, kwargs or {})
+
+
+def _note_seeding() -> None:
+    if "torch" in sys.modules:
+        from jtransforms.interop.pytorch import seeding
+
+        seeding.note_seeding()
+
+
 convert.CONVERTERS.append(_from_torch)
+convert.LINKS.append(_link)
+Tensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[attr-defined]
+AFTER_SEEDING.append(_note_seeding)
 
 
 def _check_module(name: str, module: Any) -> None:
@@ -36,7 +62,7 @@ def _check_module(name: str, module: Any) -> None:
         raise TypeError(f"{name}: expected a torch.nn.Module, got {type(module).__name__}")
 
 
-def _merged(dictionaries: Sequence[Any]) -> dict[str, Any]:
+def _check_dictionaries(dictionaries: Sequence[Any]) -> None:
     merged: dict[str, Any] = {}
     for dictionary in dictionaries:
         if not isinstance(dictionary, Mapping):
@@ -47,7 +73,6 @@ def _merged(dictionaries: Sequence[Any]) -> dict[str, Any]:
         if repeated := sorted(merged.keys() & dictionary.keys()):
             raise ValueError(f"functional_call: {repeated} appear in more than one dict")
         merged.update(dictionary)
-    return merged
 
 
 @api_boundary
@@ -62,7 +87,8 @@ def functional_call(
 ) -> Any:
     """Call a `torch.nn.Module` on our tensors, with the given parameters and buffers.
 
-    The module's writes reach the tensors that are passed. The module itself never changes.
+    What `forward` writes or assigns reaches the tensors and the dicts that are passed, and for all
+    other names the module. If it raises, the module is left as it was.
 
     Args:
         module: Any module whose `forward` is Python code.
@@ -78,13 +104,8 @@ def functional_call(
     given = parameter_and_buffer_dicts
     dictionaries: Sequence[Any] = given if isinstance(given, (list, tuple)) else [given]
     args = () if args is None else args if isinstance(args, tuple) else (args,)
-    result, rebound = modules.call(
-        module, _merged(dictionaries), args, dict(kwargs or {}), tie_weights, strict
-    )
-    for dictionary in dictionaries:
-        for name in rebound.keys() & dictionary.keys():
-            dictionary[name] = rebound[name]
-    return result
+    _check_dictionaries(dictionaries)
+    return modules.call(module, dictionaries, args, dict(kwargs or {}), tie_weights, strict)
 
 
 @api_boundary

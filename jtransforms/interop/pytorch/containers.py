@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import torch
 
+from jtransforms.core import trees
 from jtransforms.core.tensor import Tensor
 
 ARRAYS = (Tensor, torch.Tensor, jax.Array, np.ndarray)
@@ -21,6 +22,11 @@ _CLOSED = (*ARRAYS, type, types.ModuleType, types.FunctionType, types.MethodType
 
 #: An item of a sequence or a dict, or an attribute, and its index, key or name.
 Place = tuple[str, Any]
+
+
+def has_attributes(thing: Any) -> bool:
+    """Return whether something is an ordinary object, in whose attributes tensors may be kept."""
+    return bool(getattr(thing, "__dict__", None)) and not isinstance(thing, _CLOSED)
 
 
 def _contents(node: Any) -> dict[Place, Any]:
@@ -99,7 +105,22 @@ def arrays_in(root: Any) -> list[Any]:
     return found
 
 
-def _flatten(node: Any) -> tuple[list[Any], Any]:
+@dataclasses.dataclass(frozen=True)
+class _Arrangement:
+    """What rebuilds an object around its children."""
+
+    kind: type
+    places: tuple[Place, ...]
+    repeats: tuple[Any, ...]
+    settings: dict[Place, Any] = dataclasses.field(hash=False)
+
+    def unflatten(self, children: Iterable[Any]) -> Any:
+        contents = dict(zip(self.places, children, strict=True))
+        contents |= {("attribute", key): contents["item", key] for key in self.repeats}
+        return _rebuilt(self.kind, contents | self.settings)
+
+
+def _flatten(node: Any) -> tuple[_Arrangement, list[Any]]:
     """Split an object into children and settings. An attribute that repeats an item is neither."""
     children, repeats, settings = {}, [], {}
     contents = _contents(node)
@@ -111,18 +132,11 @@ def _flatten(node: Any) -> tuple[list[Any], Any]:
             children[place] = value
         else:
             settings[place] = value
-    return list(children.values()), (type(node), tuple(children), tuple(repeats), settings)
-
-
-def _unflatten(context: Any, children: Iterable[Any]) -> Any:
-    kind, places, repeats, settings = context
-    contents = dict(zip(places, children, strict=True))
-    contents |= {("attribute", key): contents["item", key] for key in repeats}
-    return _rebuilt(kind, contents | settings)
+    return _Arrangement(type(node), tuple(children), tuple(repeats), settings), [*children.values()]
 
 
 def make_pytrees(root: Any) -> None:
-    """Register the classes that hold a result's tensors, so that it can leave a transform."""
+    """Teach our transforms, but not JAX, the classes that hold a result's tensors."""
     seen = set()
     pending = [root]
     while pending:
@@ -131,5 +145,5 @@ def make_pytrees(root: Any) -> None:
             continue
         seen.add(id(node))
         if not jax.tree_util.is_tree_node(type(node)) and not hasattr(node, "_fields"):
-            jax.tree_util.register_pytree_node(type(node), _flatten, _unflatten)
+            trees.NODES[type(node)] = _flatten
         pending += _contents(node).values()

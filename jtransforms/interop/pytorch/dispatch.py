@@ -13,21 +13,24 @@ import torch
 from torch._ops import OpOverloadPacket
 from torch.overrides import TorchFunctionMode, redispatch_function, resolve_name
 
-from jtransforms.core import devices
+from jtransforms.core import atomic, devices
 from jtransforms.core.dtypes import DType
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Size
+from jtransforms.interop.pytorch.mirrors import to_torch
 from jtransforms.interop.pytorch.substitutes import SUBSTITUTES
 from jtransforms.interop.pytorch.tensors import (
     Proxy,
     borrowed,
     converted,
+    is_plain,
     is_trainable,
     settled,
     torch_dtype,
     unsupported,
 )
+from jtransforms.xla.tracing import is_tracing
 
 _NAMESPACES = ("", ".nn.functional", ".linalg", ".fft", ".special")
 
@@ -171,11 +174,44 @@ def _without_counterpart(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         or attribute.startswith("is_")
         or not _holds((torch.Tensor, Tensor), (args, kwargs))
     ):
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
+        call = functools.partial(func, *args, **kwargs)
+        result = atomic.within(torch._C.DisableTorchFunctionSubclass(), call)
         if not _holds(torch.Tensor, result):
             return result
     unsupported(_name(func))
+
+
+def _is_write(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    is_operator = name.startswith("__i") and hasattr(torch.Tensor, f"__{name[3:]}")
+    return is_operator or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+def _write_to_pytorch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Change one of PyTorch's tensors by ours, outside any module."""
+
+    def plain(thing: Any) -> Any:
+        thing = converted(thing) if isinstance(thing, Proxy) else thing
+        if not isinstance(thing, Tensor):
+            return _each(plain, thing) if _is_container(thing) else thing
+        if is_tracing() or not is_plain(thing):
+            raise RuntimeError(
+                f"{_name(func)}: cannot write a traced, batched or tracked tensor into one of "
+                "PyTorch's here. Return it from the transformed function, and write it there."
+            )
+        return to_torch(thing, args[0].device)
+
+    return func(*plain(tuple(args)), **plain(kwargs))
+
+
+def run_mixed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Compute a PyTorch function that may have been given our tensors, but no proxy."""
+    if borrowed.copies is not None:  # a hook has brought it in
+        return run(func, args, kwargs)
+    if args and isinstance(args[0], torch.Tensor) and _is_write(func):
+        return _write_to_pytorch(func, args, kwargs)
+    call = functools.partial(func, *args, **kwargs)
+    return atomic.within(torch._C.DisableTorchFunctionSubclass(), call)
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -183,8 +219,7 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if borrowed.copies is None:  # a hook or a cache has kept a proxy
         plain = _plain((args, kwargs))
         if not _holds(Proxy, plain):
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*plain[0], **plain[1])
+            return run_mixed(func, *plain)
     ours = _counterpart(func)
     if ours is None:
         return _without_counterpart(func, args, kwargs)
@@ -194,17 +229,13 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError(
             "functional_call: torch.autocast is not supported. Cast the tensors that you pass."
         )
+    if borrowed.copies is None and _is_write(func) and not isinstance(args[0], Proxy):
+        return _write_to_pytorch(func, args, kwargs)
     given, named = _argument(tuple(args)), _argument(kwargs)
     with grad_mode(torch.is_grad_enabled()):
         result = ours(*given, **named)
-    if isinstance(result, Tensor):
-        if given and result is given[0]:
-            return args[0]
-        if borrowed.copies is None:
-            raise RuntimeError(
-                f"{_name(func)}: this tensor was kept from a functional_call, and a transform is "
-                "tracking it. Convert it with jt.as_tensor first."
-            )
+    if isinstance(result, Tensor) and given and result is given[0]:
+        return args[0]
     return _result(result)
 
 

@@ -1,81 +1,73 @@
-"""Lends a module other tensors for one call, and then puts it back as it was."""
+"""Lends a module other tensors for one call."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import difflib
 import functools
-import operator
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
+import jax
+import numpy as np
 import torch
 from torch.nn import Module
 
-from jtransforms.core import access, convert, history
+from jtransforms.core import access, atomic, convert, history
+from jtransforms.core.donation import is_large
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import state
+from jtransforms.core.storage import undoing
 from jtransforms.core.tensor import Tensor
-from jtransforms.interop.pytorch import containers
+from jtransforms.interop.pytorch import containers, internals
+from jtransforms.interop.pytorch.attributes import Settings, Snapshot
+from jtransforms.interop.pytorch.mirrors import check_initialized
 from jtransforms.interop.pytorch.running import lock, running
 from jtransforms.interop.pytorch.tensors import (
     Proxy,
     borrowed,
-    check_initialized,
     converted,
     is_trainable,
 )
 from jtransforms.transforms.staging import regions
 
-_SEQUENCES = (list, collections.deque)
-_PLAIN = {*_SEQUENCES, dict, set, collections.OrderedDict, collections.defaultdict}
-_TABLES = ("_parameters", "_buffers", "_modules")
+_TABLES = ("_parameters", "_buffers")
+#: Under this name, the wrapper that `torch.compile` returns holds the module.
+_COMPILED = "_orig_mod"
 
 
-class _Settings:
-    """The attributes of a module and its submodules, and their entries, compared by identity."""
-
-    def __init__(self, module: Module) -> None:
-        self.parts: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype()]
-        with lock:
-            for submodule in module.modules():
-                for value in vars(submodule).values():
-                    self.parts.append(value)
-                    if isinstance(value, (dict, list)) and value:
-                        self.parts += value.values() if isinstance(value, dict) else value
-
-    def __eq__(self, other: Any) -> bool:
-        return len(self.parts) == len(other.parts) and all(
-            map(operator.is_, self.parts, other.parts)
-        )
-
-
-@contextlib.contextmanager
-def _restoring(module: Module) -> Iterator[None]:
-    """Undo every change to the attributes of a module or a submodule, and to the containers in those."""
-    holders: list[Any] = [vars(submodule) for submodule in module.modules()]
-    seen = set(map(id, holders))
-    for holder in holders:  # which grows
-        for value in holder.values() if isinstance(holder, dict) else holder:
-            if type(value) in _PLAIN and id(value) not in seen:
-                seen.add(id(value))
-                holders.append(value)
-    saved = [(holder, holder.copy()) for holder in holders]
-    try:
-        yield
-    finally:
-        for holder, contents in saved:
-            holder.clear()
-            (holder.extend if type(holder) in _SEQUENCES else holder.update)(contents)
+def _full_name(module: Module, name: str) -> str:
+    """Return a name as the module spells it, with or without the steps that `torch.compile` adds."""
+    *path, key = [part for part in name.split(".") if part != _COMPILED]
+    owner: Module | None = module
+    steps: list[str] = []
+    for part in [*path, None]:
+        while owner is not None and _COMPILED in owner._modules:
+            owner = owner._modules[_COMPILED]
+            steps.append(_COMPILED)
+        if owner is not None and part is not None:
+            owner = owner._modules.get(part)
+            steps.append(part)
+    if owner is not None and key in owner._modules:
+        raise TypeError(f"functional_call: {name!r} names a submodule, not a tensor")
+    return ".".join([*steps, key]) if owner is not None else name
 
 
 def _slot(module: Module, name: str) -> tuple[dict[str, Any], str]:
-    """Return the dict that holds a dotted name's tensor, and its key there."""
+    """Return the dict that holds a full name's tensor, and its key there."""
     path, _, key = name.rpartition(".")
-    attributes = vars(module.get_submodule(path))
-    if key in attributes["_modules"]:
-        raise TypeError(f"functional_call: {name!r} names a submodule, not a tensor")
-    return next((attributes[t] for t in _TABLES if key in attributes[t]), attributes), key
+    with contextlib.suppress(AttributeError):
+        attributes = vars(module.get_submodule(path))
+        for table in (*map(attributes.get, _TABLES), attributes):
+            if table is not None and key in table:
+                return table, key
+    known = [each for each, _ in (*module.named_parameters(), *module.named_buffers())]
+    hint = "".join(f" Did you mean {x!r}?" for x in difflib.get_close_matches(name, known, 1))
+    raise RuntimeError(
+        f"functional_call: {type(module).__name__} has no parameter, buffer or attribute {name!r}, "
+        f"so that tensor would be ignored.{hint}"
+    )
 
 
 def _assignments(
@@ -159,40 +151,78 @@ def _ours(array: Any) -> Any:
 
 def call(
     module: Module,
-    tensors: dict[str, Any],
+    dictionaries: Sequence[Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     tie_weights: bool,
     strict: bool,
-) -> tuple[Any, dict[str, Any]]:
-    """Return a module's result, and the new tensor of each given name that it assigned to."""
-    loan = _Loan()
+) -> Any:
+    """Return a module's result. If it assigns to a name in one of the dicts, that gets the tensor."""
+    internals.check()
+    regions.observe(id(module), functools.partial(Settings, module))
+    given = {
+        _full_name(module, name): (dictionary, name)
+        for dictionary in dictionaries
+        for name in dictionary
+    }
+    if len(given) < sum(map(len, dictionaries)):
+        raise ValueError(f"functional_call: a tensor is named both with and without {_COMPILED!r}")
+    tensors = {full: dictionary[name] for full, (dictionary, name) in given.items()}
     inputs: list[Any] = [args, kwargs]
-    is_nested = borrowed.copies is not None
-    enabled = state.grad_enabled and (not is_nested or torch.is_grad_enabled())
-    regions.observe(id(module), functools.partial(_Settings, module))
-    with lock:
+    enabled = state.grad_enabled and (borrowed.copies is None or torch.is_grad_enabled())
+
+    def attempt() -> Any:
         _check(module, tensors, inputs)
-        assigned = _assignments(module, tensors, tie_weights, strict)
-        with _restoring(module), grad_mode(enabled), running():
-            for name, tensor in assigned.items():
-                table, key = _slot(module, name)
-                table[key] = loan.lend(tensor)
-            try:
-                # In place, since a module may fill an argument, such as a cache of keys and values.
-                containers.replaced(inputs, loan.lend, in_place=True)
-                result = module(*inputs[0], **inputs[1])
-            finally:
-                containers.replaced(inputs, loan.take_back, in_place=True)
-            rebound = {}
-            for name, tensor in tensors.items():
-                table, key = _slot(module, name)
-                if (now := table.get(key)) is not loan.lend(tensor):
-                    rebound[name] = _ours(now)
-                elif now is not None and not isinstance(tensor, (Tensor, Proxy)):
-                    _refuse_lost_write(name, tensor, now.ours)
-            result = containers.replaced(result, _ours, in_place=False)
-        containers.make_pytrees(result)
+        assigned, before = _assignments(module, tensors, tie_weights, strict), Snapshot(module)
+        # Those that a write might donate are left out, so that it stays cheap.
+        passed = [x for x in tensors.values() if type(x) is Tensor]
+        undo_writes = undoing(
+            s for s in map(access.locate, passed) if not is_large(s.layout.nbytes)
+        )
+        undo = [undo_writes, before.undo]
+
+        def forward() -> Any:
+            with grad_mode(enabled):
+                result, rebound = running(lambda: _forward(module, assigned, inputs), undo)
+            before.keep_changes()
+            for full in rebound.keys() & given.keys():
+                dictionary, name = given[full]
+                undo.append(functools.partial(dictionary.__setitem__, name, tensors[full]))
+                dictionary[name] = rebound[full]
+            return result
+
+        return atomic.unless_failed(forward, lambda: [step() for step in undo])
+
+    return atomic.within(lock, attempt)
+
+
+def _forward(
+    module: Module, assigned: dict[str, Any], inputs: list[Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Return a module's result, and the new tensor of each lent name that it assigned to."""
+    loan, slots = _Loan(), {name: _slot(module, name) for name in assigned}
+    originals = [table[key] for table, key in slots.values()]
+    for name, (table, key) in slots.items():
+        table[key] = loan.lend(assigned[name])
+
+    def run() -> Any:
+        # In place, since a module may fill an argument, such as a cache of keys and values.
+        containers.replaced(inputs, loan.lend, in_place=True)
+        return module(*inputs[0], **inputs[1])
+
+    result = atomic.restoring(
+        run, lambda: containers.replaced(inputs, loan.take_back, in_place=True)
+    )
+    rebound = {}
+    for name, (table, key) in slots.items():
+        if (now := table.get(key)) is not loan.lend(assigned[name]):
+            rebound[name] = _ours(now)
+        elif isinstance(assigned[name], (jax.Array, np.ndarray)):
+            _refuse_lost_write(name, assigned[name], now.ours)
+    for (table, key), original in zip(slots.values(), originals, strict=True):
+        table[key] = original
+    result = containers.replaced(result, _ours, in_place=False)
+    containers.make_pytrees(result)
     return result, rebound
 
 
@@ -200,5 +230,5 @@ def _refuse_lost_write(name: str, given: Any, copy: Tensor) -> None:
     if copy._storage.version:
         raise RuntimeError(
             f"functional_call: the module writes to {name!r}, but the write cannot reach a "
-            f"{type(given).__module__}.{type(given).__name__}. Pass jt.as_tensor of it, or leave it out."
+            f"{type(given).__module__}.{type(given).__name__}. Pass jt.as_tensor of it."
         )

@@ -1,169 +1,141 @@
-"""The context in which PyTorch code runs on our tensors, with its `autograd.Function`s as ours."""
+"""The context in which PyTorch code runs on our tensors."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch._functorch import apis
-from torch.autograd.function import _SingleLevelFunction, once_differentiable
 from torch.nn.modules import transformer
 
-from jtransforms.core import dtypes
+from jtransforms.core import atomic, dtypes
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import state
-from jtransforms.core.tensor import Tensor
-from jtransforms.interop.pytorch.dispatch import Interception, run, unwrapped, wrapped
-from jtransforms.interop.pytorch.tensors import borrowed, unsupported
+from jtransforms.interop.pytorch import seeding
+from jtransforms.interop.pytorch.dispatch import Interception, unwrapped, wrapped
+from jtransforms.interop.pytorch.tensors import borrowed
 from jtransforms.ops.random import generator
-from jtransforms.transforms import function_context
-from jtransforms.transforms.custom_function import Function
 from jtransforms.transforms.vmap import vmap
 
-#: Held while a module's attributes, or those in `_PATCHES`, are not as their owners left them.
+R = TypeVar("R")
+
+#: Held while a module's attributes, or those in `PATCHES`, are not as their owners left them.
 lock = threading.RLock()
 
-_ONCE = once_differentiable(print).__code__
+
+def running(action: Callable[[], R], rollback: list[Any] | None = None) -> R:
+    """Call `action` with this thread's PyTorch calls sent to our operators, in our grad mode.
+
+    Its writes to PyTorch's tensors reach them when it has finished. `rollback` gets what reverts them.
+    """
+    return atomic.within(lock, _run, action, [] if rollback is None else rollback)
 
 
-@contextlib.contextmanager
-def running(*, shares_copies: bool = False) -> Iterator[None]:
-    """Send this thread's PyTorch calls to our operators, starting in our grad mode."""
-    outer = borrowed.copies
-    with lock, contextlib.ExitStack() as stack:
-        if outer is None:
-            dtypes.default.dtype = dtypes.canonical(torch.get_default_dtype())
-            stack.callback(delattr, dtypes.default, "dtype")
-            for owner, name, replacement in _PATCHES:
-                _patch(stack, owner, name, replacement)
-            if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import is slow
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-        borrowed.copies = outer if shares_copies and outer is not None else {}
-        stack.callback(setattr, borrowed, "copies", outer)
-        with torch.set_grad_enabled(state.grad_enabled), Interception():
-            yield
+def _run(action: Callable[[], R], rollback: list[Any]) -> R:
+    undo: list[Callable[[], object]] = []
+
+    def run() -> R:
+        _enter(undo)
+        if borrowed.copies is not None and borrowed.region is state.region:
+            return action()
+        undo.append(functools.partial(_refill, vars(borrowed), vars(borrowed).copy()))
+        borrowed.copies, borrowed.region, borrowed.has_drawn = {}, state.region, False
+        result = action()
+        borrowed.write_back(rollback)
+        return result
+
+    def restore() -> None:
+        while undo:
+            undo[-1]()
+            undo.pop()
+
+    return atomic.restoring(run, restore)
 
 
-def _patch(stack: contextlib.ExitStack, owner: Any, name: str, replacement: Any) -> None:
-    """Add a class method, or replace a function for this thread, until the stack is closed."""
-    if isinstance(owner, type):
-        setattr(owner, name, classmethod(replacement))
-        stack.callback(delattr, owner, name)
-        return
-    original = getattr(owner, name)
+def _refill(fields: dict[str, Any], before: dict[str, Any]) -> None:
+    fields.clear()
+    fields.update(before)
 
+
+def _enter(undo: list[Callable[[], object]]) -> None:
+    """Change PyTorch's state. Each step is first given an `undo` that is safe to call at any time."""
+    if borrowed.copies is None:
+        for owner, name, replacement in PATCHES:
+            undo.append(functools.partial(_put, owner, name, vars(owner).get(name)))
+            setattr(owner, name, _for_this_thread(getattr(owner, name), replacement))
+        undo.append(vars(dtypes.default).clear)
+        dtypes.default.dtype = dtypes.canonical(torch.get_default_dtype())
+        if (frames := sys.modules.get("torch._dynamo.eval_frame")) is not None:
+            # Until that slow import, nothing is compiled.
+            undo.append(functools.partial(frames._set_stance, frames._stance))
+            torch.compiler.set_stance("force_eager")
+    undo.append(functools.partial(_pop_modes, torch._C._len_torch_function_stack()))
+    undo.append(functools.partial(torch._C._set_grad_enabled, torch.is_grad_enabled()))
+    torch._C._set_grad_enabled(state.grad_enabled)
+    torch._C._push_on_torch_function_stack(Interception())
+
+
+def _put(owner: Any, name: str, original: Any) -> None:
+    if original is not None:
+        setattr(owner, name, original)
+    elif name in vars(owner):
+        delattr(owner, name)
+
+
+def _pop_modes(count: int) -> None:
+    while torch._C._len_torch_function_stack() > count:
+        torch._C._pop_torch_function_stack()
+
+
+def _for_this_thread(original: Any, replacement: Any) -> Any:
     def chosen(*args: Any, **kwargs: Any) -> Any:
         return (original if borrowed.copies is None else replacement)(*args, **kwargs)
 
-    setattr(owner, name, chosen)
-    stack.callback(setattr, owner, name, original)
+    return chosen
 
 
 def _vmap(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     (in_dims, out_dims, randomness, chunk_size), inputs = args[:4], args[4:]
 
     def example(*examples: Any) -> Any:
-        with running(shares_copies=True):
-            return unwrapped(function(*wrapped(examples), **kwargs))
+        return running(lambda: unwrapped(function(*wrapped(examples), **kwargs)))
 
     mapped = vmap(example, in_dims, out_dims, randomness, chunk_size=chunk_size)
     with grad_mode(torch.is_grad_enabled()):
         return wrapped(mapped(*unwrapped(inputs)))
 
 
-def _accept_ours(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    return NotImplemented if borrowed.copies is None else run(func, args, kwargs or {})
+def _before_draw() -> None:
+    if borrowed.copies is not None and not borrowed.has_drawn:
+        borrowed.has_drawn = True
+        seeding.follow_pytorch()
 
 
-def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    if borrowed.copies is None:  # another thread, which is running plain PyTorch
-        return super(_SingleLevelFunction, function).apply(*args, **kwargs)
-    name = f"{function.__module__}.{function.__name__}"
-    if name == "torch.nn.modules._functions.BackwardHookFunction":
-        unsupported("backward hooks")
-    if name == "torch.utils.checkpoint.CheckpointFunction":
-        # Its backward calls PyTorch's engine, to get the gradients of this very call.
-        body, _, *inputs = args
-        return body(*inputs)
-    if name == "torch.distributions.dirichlet._Dirichlet":
-        return torch._sample_dirichlet(*args)  # ours has a derivative of its own
-    with grad_mode(torch.is_grad_enabled()):
-        return wrapped(_counterpart(function).apply(*unwrapped(args), **unwrapped(kwargs)))
+def _managing(function: Callable[..., Any]) -> Callable[..., Any]:
+    def managed(*args: Any, **kwargs: Any) -> Any:
+        _before_draw()
+        return function(*args, **kwargs)
+
+    return managed
 
 
-class _Context:
-    """Shows our `ctx` to PyTorch code: tensors go in as ours, and come out as proxies."""
-
-    def __init__(self, ctx: function_context.FunctionCtx) -> None:
-        vars(self)["_ours"] = ctx
-
-    def __getattr__(self, name: str) -> Any:
-        member = getattr(self._ours, name)
-        if callable(getattr(function_context.FunctionCtx, name, None)):
-            return lambda *args, **kwargs: member(*unwrapped(args), **kwargs)
-        if type(member) in (list, dict):  # the caller may fill it
-            return vars(self).setdefault(name, wrapped(member))
-        return wrapped(member)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        vars(self).pop(name, None)
-        setattr(self._ours, name, unwrapped(value))
-
-    def _hand_back(self) -> None:
-        for name in vars(self).keys() - {"_ours"}:
-            setattr(self, name, vars(self)[name])
-
-
-def _adapted(method: Callable[..., Any], *, is_forward: bool) -> Callable[..., Any]:
-    if getattr(method, "__code__", None) is _ONCE:
-        inner = _adapted(method.__wrapped__, is_forward=False)  # type: ignore[attr-defined]
-        return function_context.once_differentiable(inner)
-
-    @functools.wraps(method)
-    def adapted(*args: Any) -> Any:
-        given = [
-            _Context(arg) if isinstance(arg, function_context.FunctionCtx) else wrapped(arg)
-            for arg in args
-        ]
-        with running(shares_copies=is_forward):
-            result = method(*given)
-            if given and isinstance(given[0], _Context):
-                given[0]._hand_back()
-            return unwrapped(result)
-
-    return adapted
-
-
-@functools.lru_cache(maxsize=256)
-def _counterpart(function: Any) -> type[Function]:
-    members: dict[str, Any] = {"generate_vmap_rule": function.generate_vmap_rule}
-    for name in ("forward", "setup_context", "vmap", "backward", "vjp", "jvp"):
-        if (method := getattr(function, name)) is not getattr(torch.autograd.Function, name):
-            is_forward = name in ("forward", "setup_context")
-            members[name] = staticmethod(_adapted(method, is_forward=is_forward))
-    return type(function.__name__, (Function,), members)
-
+generator.BEFORE_DRAW.append(_before_draw)
 
 #: A module's draws come from our generator, so that is the one that it seeds, saves and restores.
 _SEEDING: dict[str, Callable[..., Any]] = {
-    "manual_seed": generator.manual_seed,
-    "get_rng_state": lambda: wrapped(generator.get_rng_state()),
-    "set_rng_state": lambda new_state: generator.set_rng_state(unwrapped(new_state)),
+    "manual_seed": _managing(generator.manual_seed),
+    "get_rng_state": _managing(lambda: wrapped(generator.get_rng_state())),
+    "set_rng_state": _managing(lambda new_state: generator.set_rng_state(unwrapped(new_state))),
 }
 
-#: What `__torch_function__` would not see.
-_PATCHES: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
-    # `Function.apply` calls its base's, also when it was bound long ago.
-    (_SingleLevelFunction, "apply", _apply),
-    # A hook may bring in one of our tensors that it closes over.
-    (Tensor, "__torch_function__", _accept_ours),
+#: What `__torch_function__` would not see. Each is in place only while a module runs.
+PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
     (apis, "vmap_impl", _vmap),
     # `nn.Transformer` reads a mask's contents only to choose a kernel.
     (transformer, "_detect_is_causal_mask", lambda mask, is_causal, size=None: is_causal is True),
     *((home, *entry) for home in (torch, torch.random) for entry in _SEEDING.items()),
-)
+]

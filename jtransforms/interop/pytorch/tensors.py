@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import copy
-import functools
 import threading
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jax
 import numpy as np
 import torch
-from torch.utils.dlpack import from_dlpack
-from torch.utils.weak import WeakIdKeyDictionary
 
-from jtransforms.core import access, checks, convert, dtypes, history
-from jtransforms.core.batching import VmapLevel
+from jtransforms.core import access, checks, history
+from jtransforms.core.batching import VmapLevel, last_example
 from jtransforms.core.dtypes import DType
 from jtransforms.core.grad_mode import grad_mode
-from jtransforms.core.state import state
+from jtransforms.core.state import Level, state
+from jtransforms.core.storage import Storage, undoing
 from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.transforms.staging import regions
-from jtransforms.xla.tracing import EAGER, is_tracing
+from jtransforms.interop.pytorch.mirrors import linked, on_host, plainly, to_ours, to_torch
+from jtransforms.xla.tracing import is_tracing
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -38,12 +36,21 @@ def unsupported(name: str) -> NoReturn:
     )
 
 
+class Leftover(NamedTuple):
+    """Where a proxy that a module keeps finds its value, once one of its transforms has ended."""
+
+    storage: Storage
+    levels: tuple[Level, ...]
+    region: Any
+
+
 class Proxy(torch.Tensor):
     """A `torch.Tensor` without data, which stands for one of ours while a module runs."""
 
     ours: Tensor
     #: What it stands for instead, once PyTorch has used it outside a call.
     plain: torch.Tensor | None = None
+    leftover: Leftover | None = None
     #: Runs a PyTorch function that is called on a proxy.
     handler: ClassVar[Callable[..., Any]]
 
@@ -75,6 +82,16 @@ class Proxy(torch.Tensor):
                 return Proxy(converted(args[0])[...])
         unsupported(f"{func} from compiled code (TorchScript or C++)")
 
+    def current(self) -> Tensor:
+        """Return the tensor that it stands for. After a `vmap`, that is the last example's."""
+        if self.leftover is not None:
+            storage, levels, region = self.leftover
+            alive = tuple(level for level in levels if level.alive)
+            if len(alive) < len(levels) or (region is not None and region.finished):
+                self.ours = wrap(last_example(access.resolve(storage).value, lambda x: not x.alive))
+                self.leftover = Leftover(storage, alive, region and state.region)
+        return self.ours
+
     def __copy__(self) -> Any:
         return Proxy(copy.copy(converted(self)))
 
@@ -92,105 +109,72 @@ class Proxy(torch.Tensor):
 
 def is_trainable(array: Any) -> bool:
     """Return whether an array is one of PyTorch's with `requires_grad` set, or stands for one."""
-    with torch._C.DisableTorchFunction():
-        return isinstance(array, torch.Tensor) and array.requires_grad
-
-
-def check_initialized(tensor: Any) -> None:
-    """Refuse a lazy module's placeholder, which a call would fill in."""
-    if torch.nn.parameter.is_lazy(tensor):
-        raise RuntimeError(
-            "a lazy module's parameter or buffer has no shape yet. Call the module once in PyTorch."
-        )
-
-
-def _on_host(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    """Return a PyTorch tensor's elements, without a copy if they are on the CPU."""
-    check_initialized(tensor)
-    with torch._C.DisableTorchFunction():
-        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            raise NotImplementedError(
-                "a tensor inside a torch.func transform cannot be converted. Use jt.vmap or jt.grad."
-            )
-        if tensor.is_meta:
-            raise RuntimeError(
-                f"a PyTorch tensor of shape {tuple(tensor.shape)} is on the meta device, so it has "
-                "no values. If a module holds it, pass a tensor in its place to functional_call."
-            )
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise TypeError(
-                "only dense PyTorch tensors convert: not sparse, nested or quantized ones"
-            )
-        if tensor.dtype != torch.bfloat16:
-            return tensor.numpy(force=True)
-        bits = tensor.detach().resolve_neg().view(torch.int16)
-        return bits.numpy(force=True).view(dtypes.bfloat16.dtype)
-
-
-def _copy(host: np.ndarray[Any, Any]) -> Tensor:
-    return wrap(convert.from_host(host), convert.strides_of_host(host))
-
-
-_mirrors: Any = WeakIdKeyDictionary()
-
-
-def _same_bits(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:
-    word = f"u{min(first.itemsize, 8)}"
-    return np.array_equal(first.ravel().view(word), second.ravel().view(word))
-
-
-def _mirror(tensor: torch.Tensor) -> Any:
-    """Return the storage that follows a PyTorch tensor, brought up to date.
-
-    Contents are compared, because PyTorch's version counter misses writes through `.data`.
-    """
-    host = _on_host(tensor)
-    form = host.shape, host.strides, host.dtype
-    known, storage = _mirrors.get(tensor, (None, None))
-    if known != form:
-        storage = _copy(host)._storage
-        # It outlives whatever is running now, like a tensor made at the top level.
-        storage.region, storage.trace, storage.born, storage.condition = None, EAGER, 0, None
-        _mirrors[tensor] = form, storage
-    elif not _same_bits(host, np.asarray(storage.value)):
-        storage.replace(convert.from_host(host))
-    return storage
+    return isinstance(array, torch.Tensor) and bool(plainly(getattr, array, "requires_grad"))
 
 
 class Borrowed(threading.local):
     """The running module's private copies of the PyTorch tensors that it has used."""
 
-    #: By the id of their storage and then their own, with the tensor that keeps the ids in use.
-    #: `None` while no module runs.
-    copies: dict[int, dict[int, tuple[torch.Tensor, Tensor]]] | None = None
+    #: By the id of their storage and then their own. `None` while no module runs.
+    copies: dict[int, dict[int, _Copy]] | None = None
+    #: The region in which they are made.
+    region: Any = None
+    #: Whether the module has drawn random numbers yet.
+    has_drawn = False
 
     def get(self, tensor: torch.Tensor) -> Tensor:
-        """Return a tensor's copy. A compiled program reads the original afresh on each call."""
+        """Return a tensor's copy."""
         assert self.copies is not None
-        with torch._C.DisableTorchFunction():
-            place = tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
+        place = plainly(lambda: torch._C._has_storage(tensor) and tensor.untyped_storage()._cdata)
         relatives = self.copies.setdefault(place, {})
-        for other, written in list(relatives.values()):
-            if other is not tensor and written._storage.version:
+        for other in list(relatives.values()):
+            if other.original is not tensor and other.is_written:
                 _follow_write(tensor, other, relatives)
         if id(tensor) not in relatives:
-            storage = _mirror(tensor)
-            regions.observe(id(tensor), functools.partial(_mirror, tensor))
-            own = wrap(access.contents(access.resolve(storage)), storage.layout.strides)
-            relatives[id(tensor)] = tensor, own
-        return relatives[id(tensor)][1]
+            home = linked(tensor)
+            own = wrap(access.read(home), home._layout.strides)
+            relatives[id(tensor)] = _Copy(tensor, own, own._storage, home)
+        return relatives[id(tensor)].own
+
+    def write_back(self, undo: list[Callable[[], None]]) -> None:
+        """Pass the writes to the copies on to PyTorch's tensors, and add to `undo` what reverts that."""
+        assert self.copies is not None
+        copies = (copy for relatives in self.copies.values() for copy in relatives.values())
+        written = [(copy.home, copy.own) for copy in copies if copy.is_written]
+        for home, own in written:
+            if (home.shape, home.dtype) != (own.shape, own.dtype):
+                unsupported(
+                    f"a change to the shape or dtype of its own tensor of shape {home.shape}"
+                )
+        name = "functional_call (a PyTorch tensor that the module writes to)"
+        undo.append(undoing(access.locate(home) for home, _ in written))
+        for home, own in written:
+            access.write(home, access.read(own), name)
 
 
-def _follow_write(
-    tensor: torch.Tensor, other: torch.Tensor, relatives: dict[int, tuple[torch.Tensor, Tensor]]
-) -> None:
+class _Copy(NamedTuple):
+    original: torch.Tensor
+    own: Tensor
+    #: That of `own` at first. An assignment to `.data` gives it another.
+    storage: Storage
+    #: Where its writes go in the end.
+    home: Tensor
+
+    @property
+    def is_written(self) -> bool:
+        storage = self.own._storage
+        return storage is not self.storage or bool(storage.version or storage.layout_version)
+
+
+def _follow_write(tensor: torch.Tensor, other: _Copy, relatives: dict[int, _Copy]) -> None:
     """Let a tensor see what was written to the copy of another on its storage, or refuse."""
-    known, written = relatives.get(id(tensor)), relatives[id(other)][1]
-    if known is not None and known[1]._storage is written._storage:
+    known = relatives.get(id(tensor))
+    if known is not None and known.own._storage is other.own._storage:
         return
-    host, others = _on_host(tensor), _on_host(other)
+    host, others = on_host(tensor), on_host(other.original)
     if known is None and host.__array_interface__ == others.__array_interface__:
-        relatives[id(tensor)] = tensor, written.detach()  # as `Variable` and `Parameter` make it
+        # As `Variable` and `Parameter` make it.
+        relatives[id(tensor)] = other._replace(original=tensor, own=other.own.detach())
     elif np.shares_memory(host, others):
         raise NotImplementedError(
             f"functional_call: the module writes to a tensor of shape {others.shape} and uses one "
@@ -205,15 +189,28 @@ def converted(tensor: torch.Tensor) -> Tensor:
     """Return the tensor behind a proxy, or a copy of any other of PyTorch's tensors."""
     if isinstance(tensor, Proxy):
         if tensor.plain is None:
-            return tensor.ours
+            return tensor.current()
         tensor = tensor.plain
-    return _copy(_on_host(tensor)) if borrowed.copies is None else borrowed.get(tensor)
+    return to_ours(tensor) if borrowed.copies is None else borrowed.get(tensor)
+
+
+def as_argument(tensor: torch.Tensor) -> Tensor:
+    """Like `converted`, but writes to the result reach the tensor outside a module too."""
+    is_own = borrowed.copies is not None or isinstance(tensor, Proxy)
+    return converted(tensor) if is_own else linked(tensor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Return whether PyTorch could hold all that there is to a tensor."""
+    return (
+        type(tensor) is Tensor
+        and checks.is_known(x := access.read(tensor))
+        and not history.is_tracked(x)
+    )
 
 
 def settled(proxy: Proxy) -> torch.Tensor | None:
     """Turn a proxy that outlived its call into plain data, unless a transform still needs it."""
-    if proxy.plain is None and type(proxy.ours) is Tensor:
-        value = access.read(proxy.ours)
-        if checks.is_known(value) and not history.is_tracked(value):
-            proxy.plain = from_dlpack(proxy.ours).to("cpu", torch_dtype(proxy.ours.dtype))
+    if proxy.plain is None and is_plain(proxy.current()):
+        proxy.plain = to_torch(proxy.ours)
     return proxy.plain

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from typing import Any
 
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from jtransforms.core import access, dtypes, history, shapes
 from jtransforms.core.apply import apply_many, copied
 from jtransforms.core.devices import memory_format, strides_for
+from jtransforms.core.storage import all_or_none
 from jtransforms.core.tensor import Tensor
 from jtransforms.core.types import Dims, Shape
 from jtransforms.ops.elementwise import Pointwise
@@ -180,14 +180,14 @@ def group_norm(
 
 def _update_running(name: str, momentum: float, *pairs: tuple[Tensor, Tensor]) -> None:
     """Move running statistics towards the batch's. If one cannot be written, neither is."""
-    with contextlib.ExitStack() as undo:
+
+    def update() -> None:
         for running, statistic in pairs:
-            old = access.read(running)
             average = running_average_p.on(running, statistic, momentum, dtype=running.dtype)
             value = history.detach(access.read(average))
-            access.write(running, value, f"{name} (running statistics)")
-            undo.callback(access.write, running, old, name)
-        undo.pop_all()
+            access.write(running, value, f"{name} (running statistics)", is_new=True)
+
+    all_or_none([access.locate(running) for running, _ in pairs], update)
 
 
 def _channel_norm(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -18,12 +18,12 @@ import numpy as np
 
 from jtransforms.core import access, checks, devices, dtypes
 from jtransforms.core.apply import copied
+from jtransforms.core.atomic import lock
 from jtransforms.core.batching import VmapLevel, is_batched
-from jtransforms.core.convert import to_tensor
+from jtransforms.core.convert import from_host, to_tensor
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.primitive import primitive
 from jtransforms.core.state import state
-from jtransforms.core.storage import entropy_lock
 from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.core.types import Value
 from jtransforms.xla.tracing import EAGER, is_tracing, trace_state
@@ -35,6 +35,10 @@ __all__ = [
 
 #: What PyTorch seeds a new generator with.
 _NEW_SEED = 67280421310721
+
+#: Called before each draw from the default generator, and after each time that it is seeded or set.
+BEFORE_DRAW: list[Callable[[], None]] = []
+AFTER_SEEDING: list[Callable[[], None]] = []
 
 
 def typed_key(words: jax.Array) -> jax.Array:
@@ -55,12 +59,13 @@ def example_key_p(key: jax.Array, index: jax.Array) -> jax.Array:
     return jax.random.key_data(jax.random.fold_in(typed_key(key), index))
 
 
-def _seeded(seed: int) -> jax.Array:
-    return jnp.asarray(np.array(divmod(seed % 2**64, 2**32) * 2, np.uint32))
+def seeded(seed: int) -> jax.Array:
+    """Return the state that a seed stands for."""
+    return from_host(np.array(divmod(seed % 2**64, 2**32) * 2, np.uint32))
 
 
 def _new_state(seed: int) -> Tensor:
-    words = wrap(_seeded(seed))
+    words = wrap(seeded(seed))
     words._storage.is_entropy = True
     return words
 
@@ -70,6 +75,8 @@ class Generator:
 
     # Pickles name the public module.
     __module__ = "jtransforms"
+
+    _is_seeded = False
 
     def __init__(self, device: Any = "cpu") -> None:
         #: Draws do not depend on it: one generator serves tensors on any device.
@@ -91,9 +98,12 @@ class Generator:
             )
 
     def _replace(self, name: str, words: Value) -> Self:
-        with entropy_lock:
+        with lock:
             self._check_writable(name)
             access.write(self._state, words, name)
+            self._is_seeded = True
+            for note in AFTER_SEEDING if self is default_generator else ():
+                note()
         return self
 
     @api_boundary
@@ -102,7 +112,7 @@ class Generator:
         seed = operator.index(seed)
         if not -(2**63) <= seed < 2**64:
             raise ValueError(f"manual_seed: the seed must fit in 64 bits, got {seed}")
-        return self._replace("manual_seed", _seeded(seed))
+        return self._replace("manual_seed", seeded(seed))
 
     @api_boundary
     def seed(self) -> int:
@@ -121,7 +131,7 @@ class Generator:
 
     def get_state(self) -> Tensor:
         """Return a copy of the state: four `uint32` words."""
-        with entropy_lock:
+        with lock:
             return copied(self._state)
 
     @api_boundary
@@ -161,7 +171,7 @@ class _DefaultGenerator(Generator):
 
     @property
     def _state(self) -> Tensor:
-        with entropy_lock:
+        with lock:
             if self._words is None:
                 with jax.core.eval_context():
                     words = _new_state(secrets.randbits(64))
@@ -218,11 +228,13 @@ def next_key(name: str, generator: Generator | None) -> Iterator[Value]:
             "randomness='different' for a draw for each example or randomness='same' for one that "
             "they share, or draw outside vmap."
         )
-    with entropy_lock:
+    with lock:
         generator._check_writable(name)
+        for prepare in BEFORE_DRAW if generator is default_generator else ():
+            prepare()
         key, successor = next_key_p(access.read(generator._state))
         for level in maps:
             if level.randomness == "different":
                 key = example_key_p(key, level.example_indices())
         yield key
-        access.write(generator._state, successor, name)
+        access.write(generator._state, successor, name, is_new=True)

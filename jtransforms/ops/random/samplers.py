@@ -73,7 +73,7 @@ class Sampler(Primitive):
             _check_unshared(name, target, key)
             operands, layout = map(access.value_of, parameters), target._layout
             samples = self(key, *operands, shape=layout.shape, dtype=layout.dtype.dtype, **static)
-            access.write(target, samples, name)
+            access.write(target, samples, name, is_new=True)
         return target
 
 

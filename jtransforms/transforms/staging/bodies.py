@@ -14,7 +14,6 @@ import jax
 from jax.core import Tracer
 from jax.extend.core import set_current_trace, take_current_trace
 
-from jtransforms.core import access
 from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel, JvpLevel
 from jtransforms.core.batching import VmapLevel
 from jtransforms.core.grad_mode import grad_mode
@@ -45,6 +44,8 @@ class Context:
         self.wrapped: dict[Level, set[Hashable]] = collections.defaultdict(set)
         #: The outside storages that the bodies write to.
         self.storages: list[Storage] = []
+        #: Their values before the loop or the branch.
+        self._entering: list[Value] = []
         self.is_stale = False
         self._mode = state.grad_enabled, state.grad_floor
         self._is_wide = jax.enable_x64.value
@@ -59,9 +60,7 @@ class Context:
         """Call `attempt` with the written storages' values and the fault, until it holds."""
         while True:
             self.is_stale = False
-            effects: Values = {
-                ("storage", i): access.contents(s) for i, s in enumerate(self.storages)
-            }
+            effects: Values = {("storage", i): value for i, value in enumerate(self._entering)}
             effects[FAULT] = None if state.region is None else state.region.fault
             try:
                 # Moving a batch dimension must not cut the history of a value that passes through.
@@ -75,11 +74,12 @@ class Context:
         with jax.enable_x64(self._is_wide), _Body(self) as region, grad_mode(*self._mode):
             region.fault = effects.get(FAULT)
             for i, storage in enumerate(self.storages):
-                region.admit(storage, effects.get(("storage", i)))
+                region.admit(storage, effects.get(("storage", i), self._entering[i]))
             result = body()
         for storage in region.written():
             if storage not in self.storages:
                 self.storages.append(storage)
+                self._entering.append(region.captured[storage])
                 self.is_stale = True
         after: Values = {
             ("storage", i): shed(region.stand_ins[s].value) for i, s in enumerate(self.storages)
@@ -88,9 +88,8 @@ class Context:
 
     def commit(self, effects: Values) -> None:
         """Write the final values into the outside storages, and pass on the fault."""
-        regions.commit(
-            self.name, self.storages, [effects["storage", i] for i in range(len(self.storages))]
-        )
+        final = [effects["storage", i] for i in range(len(self.storages))]
+        regions.commit(self.name, self.storages, self._entering, final)
         regions.report(effects.get(FAULT))
 
     def note_invariant(self, value: Any) -> None:
@@ -112,13 +111,16 @@ class Context:
 
 
 class _Body(Region):
+    is_body = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context.name)
         self.context = context
+        self.captured: dict[Storage, Value] = {}
         self.hoists = context.name == "scan" and any(isinstance(x, GradLevel) for x in state.levels)
 
     def capture(self, outer: Storage) -> Value:
-        value = super().capture(outer)
+        value = self.captured[outer] = super().capture(outer)
         self.context.note_invariant(value)
         return value
 

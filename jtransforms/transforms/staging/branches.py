@@ -33,8 +33,7 @@ def branch(predicate: Value, body: Branch) -> Values:
 
     def attempt(effects: Values) -> Values:
         def side(index: int) -> Values:
-            known = {("storage", i): storage.value for i, storage in enumerate(context.storages)}
-            result, after = context.run(functools.partial(body, index), known | effects)
+            result, after = context.run(functools.partial(body, index), effects)
             context.is_stale &= index == 1  # what the first side shows, the second can still heed
             return result | after
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -108,7 +109,11 @@ def call(program: Program, bound: Bound, encoder: Encoder, **options: Any) -> An
     effects: _Effects = program.notes
     for position, _ in effects.rebound:
         viewing.check_rebindable(program.name, encoder.tensors[position])
-    results = program.run(bound, **options)
+    return program.run(bound, functools.partial(_finish, program, bound, encoder), **options)
+
+
+def _finish(program: Program, bound: Bound, encoder: Encoder, results: list[Value]) -> Any:
+    effects: _Effects = program.notes
     is_eager = not (state.levels or state.region) and not is_tracing()
     exclusive = program.exclusive if is_eager else ()
     made = [

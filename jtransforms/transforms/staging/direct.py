@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jtransforms.core import checks, dtypes
+from jtransforms.core.atomic import lock
 from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.shortcuts import describe
 from jtransforms.core.state import state
@@ -55,15 +56,20 @@ class DirectCalls:
         """Return the function's result, or `NotImplemented` to leave the call to the usual path."""
         tensors: list[Tensor] = []
         given: list[Value] = []
-        key = self._key(args, kwargs, tensors, given) if self._programs else None
-        if key is None or (program := self._programs.get(key)) is None or program.escaped:
-            return NotImplemented
-        if not program.accepts(given):
-            return NotImplemented
-        storages, effects = [tensor._storage for tensor in tensors], program.notes
-        outputs = program.execute(storages, given)
-        for position, output in program.writes.items():
-            storages[position].replace(outputs[output], owned=True)
+
+        def store(outputs: list[Value]) -> list[Value]:
+            for position, output in program.writes.items():
+                storages[position].replace(outputs[output], owned=True)
+            return outputs
+
+        with lock:
+            key = self._key(args, kwargs, tensors, given) if self._programs else None
+            if key is None or key not in self._programs:
+                return NotImplemented
+            program, storages = self._programs[key], [tensor._storage for tensor in tensors]
+            if program.escaped or not program.accepts(given):
+                return NotImplemented
+            outputs, effects = program.execute(storages, given, store), program.notes
         made = [
             Storage(x, layout, True, True)
             for x, layout in zip(outputs, effects.layouts, strict=False)

@@ -148,7 +148,7 @@ class Encoder:
             return "static", _Static(None, node)
         if isinstance(node, np.ndarray) and keeps_arrays:
             return self.tree(convert.from_host(node), keeps_arrays)
-        if (tensor := convert.as_array_like(node)) is not NotImplemented:
+        if (tensor := convert.as_argument(node)) is not NotImplemented:
             return self.tree(tensor)
         return "static", _Static(_static_key(node), node)
 

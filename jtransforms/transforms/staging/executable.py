@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax.core import Tracer
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from jtransforms.core.types import Value
 from jtransforms.transforms.factoring.rewrite import factored
@@ -33,6 +33,13 @@ def _options_for(jaxpr: Any) -> dict[str, Any]:
     return _FRUGAL if is_large else {}
 
 
+def _has_callbacks(jaxpr: Any) -> bool:
+    return any(
+        "callback" in eqn.primitive.name or any(map(_has_callbacks, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
 class Executable:
     """Computes a program's traced outputs from the arrays of all its inputs, captured ones too."""
 
@@ -45,6 +52,8 @@ class Executable:
         ]
         #: The enclosing trace's values among the constants, such as a captured view's offsets.
         self.closed_over = [x for _, x in self._constants if isinstance(x, Tracer)]
+        #: Whether it calls back into Python, which may raise, or wait for another thread.
+        self.has_callbacks = _has_callbacks(closed.jaxpr)
         self._compiled: dict[tuple[int, ...], Compiled] = {}
 
     def inline(self, *leaves: Value, closed_over: Sequence[Value] = ()) -> list[Value]:
@@ -64,7 +73,7 @@ class Executable:
         ]
         return ClosedJaxpr(self._jaxpr, constants), leaves[: len(self._jaxpr.invars)]
 
-    def compiled(self, donated: tuple[int, ...] = ()) -> Callable[..., list[Value]]:
+    def compiled(self, donated: tuple[int, ...] = ()) -> Compiled:
         """Return the jitted function, which reuses the buffers at the `donated` places."""
         if donated not in self._compiled:
 
@@ -74,6 +83,6 @@ class Executable:
 
             pure.__name__ = self._name
             self._compiled[donated] = Compiled(
-                pure, _options_for(self._jaxpr), is_kernel=False, donate_argnums=donated
+                pure, _options_for(self._jaxpr), is_kernel=False, donated=donated
             )
         return self._compiled[donated]

@@ -24,7 +24,7 @@ from jtransforms.transforms.staging.packing import Form, Packer, unpack
 from jtransforms.transforms.staging.regions import Region
 from jtransforms.xla.tracing import x64
 
-#: A larger array is checked faster inside the program.
+#: An array of this size is checked faster inside the program, and another thread might donate it.
 _MOST_CHECKED_ON_HOST = 4096
 
 
@@ -105,7 +105,7 @@ class Tracing(Region):
 
     def vouches_for(self, array: Value, is_bad: Callable[[Any], Any]) -> bool:
         (place,), _ = self.trace_back([array])
-        is_small = type(array.size) is int and array.size <= _MOST_CHECKED_ON_HOST
+        is_small = type(array.size) is int and array.size < _MOST_CHECKED_ON_HOST
         if type(place) is not int or not is_small or has_many_devices():
             return False
         precondition = Precondition(place, is_bad)

@@ -8,20 +8,20 @@ one tape node whose backward is a program in turn.
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import take_current_trace
 
-from jtransforms.core import access
+from jtransforms.core import access, atomic
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.donation import is_large
-from jtransforms.core.primitive import is_concrete
+from jtransforms.core.primitive import is_concrete, unshared
 from jtransforms.core.state import state
-from jtransforms.core.storage import Storage, entropy_lock
+from jtransforms.core.storage import Storage
 from jtransforms.core.tape import Backward, Edge, Node
 from jtransforms.core.types import Value
 from jtransforms.transforms.staging import regions
@@ -34,6 +34,11 @@ from jtransforms.xla.tracing import EAGER, is_tracing, x64
 
 #: `function(storages, values)` gives values. It may capture other storages, and write to any.
 Function = Callable[[list[Storage], list[Value]], Sequence[Value]]
+
+
+R = TypeVar("R")
+#: The leaves that a call's results are made of, and their edges at each reverse-mode level.
+_Ending = tuple[list[Value], dict[int, list[Edge]]]
 
 
 @dataclass
@@ -57,7 +62,7 @@ class Tape:
             inputs,
             lambda: Program("jit", lambda _, v: self.template.pull(v[:count], v[count:]), inputs),
         )
-        return program.run(bound)
+        return program.run(bound, list)
 
 
 @dataclass(slots=True)
@@ -108,7 +113,6 @@ class Program:
         #: stale once there are any: a new trace will capture them.
         self.escaped = region.escaped
         self._observed = [(key, look, look()) for key, look in region.observers.items()]
-        self._generators = [capture for capture in self.captures if capture.storage.is_entropy]
         closes_over_edges = any(type(x) is not int for t in self.tapes.values() for x in t.inputs)
         #: False if the program holds something that ends with this call.
         self.is_reusable = not (
@@ -121,6 +125,7 @@ class Program:
         self.is_self_contained = (
             self.is_reusable
             and not (self.captures or self._guards or self._observed or self.tapes)
+            and not self.executable.has_callbacks
             and forms == sorted(self.exclusive)
         )
 
@@ -133,6 +138,7 @@ class Program:
             for position, inner in enumerate(region.stand_ins.values())
             if inner.version and inner.moved is None
         }
+        held = len(out.leaves)
         self.tapes: dict[int, Tape] = {}
         for depth in reversed(range(len(state.levels))):  # saved values add edges further down
             if depth in out.edges:
@@ -163,9 +169,18 @@ class Program:
             for form, place in enumerate(self._places)
             if uses[place] == 1 and first_output <= place < last_output
         }
+        #: The results and the written values that would share a buffer with an input or each other.
+        self._repeats = [
+            form
+            for form, place in enumerate(self._places[:held])
+            if not first_output <= place < last_output
+            or (uses[place] > 1 and self._places.index(place) < form)
+        ]
         stand_ins = list(region.stand_ins.items())
         forms = [*region.inputs.forms[: len(region.inputs.storages)]]
         forms += [capture.form for capture in region.captures.values() if capture.position is None]
+        #: The position of each storage that holds a plain array, and that array's among the inputs.
+        self._plain = [(position, form) for position, form in enumerate(forms) if type(form) is int]
         #: The position of each storage whose array is donated, and that array's among the inputs.
         self._donated = {
             position: forms[position]
@@ -220,7 +235,10 @@ class Program:
     def leaves_after(self, leaves: list[Value], outputs: Sequence[Value]) -> list[Value]:
         """Return the leaves that the forms of results, writes and saved values refer to."""
         pool = [*leaves, *outputs, *self._literals]
-        return [pool[place] for place in self._places]
+        leaves = [pool[place] for place in self._places]
+        for form in self._repeats:
+            leaves[form] = unshared(leaves[form])
+        return leaves
 
     def record(
         self,
@@ -244,64 +262,84 @@ class Program:
             recorded[depth] = [(node, output) for output in range(node.output_count)]
         return recorded
 
-    def run(self, bound: Bound, **options: Any) -> list[Value]:
-        """Run the program, write its changes back, raise its fault, and return its results."""
-        if not self._generators or state.region is not None:
-            return self._run(bound, **options)
-        with entropy_lock:
-            for capture in self._generators:  # another thread may have drawn since `bind`
-                if type(capture.form) is int:
-                    bound.packer.leaves[capture.form] = capture.storage.value
-            return self._run(bound, **options)
-
-    def execute(self, storages: list[Storage], given: list[Value]) -> list[Value]:
-        """Call the compiled function outside all transforms, donating the large written arrays."""
-        for position, place in self._donated.items():
-            if not storages[position].owned:  # one copy now spares compiling a second program
-                with x64():
-                    given[place] = jnp.copy(given[place])
-        return self.executable.compiled(tuple(self._donated.values()))(*given)
-
-    def _run(
+    def run(
         self,
         bound: Bound,
+        finish: Callable[[list[Value]], R],
         *,
         compile: bool = True,
         node_for: Callable[[int], tuple[Backward, tuple[Value, ...]]] | None = None,
-    ) -> list[Value]:
-        storages, given = bound.storages, bound.packer.leaves
-        written = [storages[position] for position in self.writes]
+    ) -> R:
+        """Run the program, write its changes back, raise its fault, and `finish` with its results.
+
+        Once the changes are written, `finish` runs even after an interrupt, perhaps twice.
+        """
+        written = [bound.storages[position] for position in self.writes]
         if written:
             regions.check_writes(self.name, written)
-        is_plain = compile and not state.levels and not is_tracing()
-        if is_plain:
-            outputs = self.execute(storages, given)
-        else:
-            outputs = (self.executable.compiled() if compile else self.executable.inline)(*given)
-        if not is_plain or self._forwards:
-            for storage in storages:
-                storage.reads += 1
-                storage.owned = False
-        leaves = self.leaves_after(given, outputs)
-        if is_plain:
+        start = functools.partial(self._start, bound, written, compile, node_for)
+        if not self.executable.has_callbacks:
+            start = functools.partial(atomic.within, atomic.lock, start)
+
+        def conclude(ending: _Ending) -> R:
+            leaves, edges = ending
+            if self.fault is not None:
+                regions.report(leaves[self.fault])
+            return finish([unpack(form, leaves, edges) for form in self.results])
+
+        return atomic.completed(start, conclude)
+
+    def execute(
+        self, storages: list[Storage], given: list[Value], store: Callable[[list[Value]], R]
+    ) -> R:
+        """Run outside all transforms, donating the large written arrays, and `store` the outputs."""
+        for position, place in self._donated.items():
+            if not storages[position].owned:  # one copy now spares compiling a second program
+                given[place] = unshared(given[place])
+        compiled = self.executable.compiled(tuple(self._donated.values()))
+        return atomic.completed(lambda outputs: compiled.into(outputs, given), store)
+
+    def _start(
+        self,
+        bound: Bound,
+        written: list[Storage],
+        compile: bool,
+        node_for: Any,
+        ending: list[_Ending],
+    ) -> None:
+        """Run the program and write its changes back. Add what its results are made of to `ending`."""
+        storages, given = bound.storages, bound.packer.leaves
+        is_alone = compile and not (state.levels or self.executable.has_callbacks or is_tracing())
+        with atomic.lock:
+            for position, place in self._plain:  # another thread may have written since `bind`
+                given[place] = access.contents(storages[position])
+            if not is_alone or self._forwards:
+                list(map(regions.shared_contents, storages))
+            old_values = [storage.value for storage in written]
+
+        def store(outputs: list[Value]) -> None:
+            leaves = self.leaves_after(given, outputs)
             for storage, form in zip(written, self.writes.values(), strict=True):
                 storage.replace(unpack(form, leaves, {}), owned=form in self.exclusive)
-            edges = {}
-        else:
-            edges = self.record(leaves, bound.packer.edges, node_for=node_for)
-            new_values = [unpack(form, leaves, edges) for form in self.writes.values()]
-            for position, storage in enumerate(written):
-                if access.is_faultable(storage) and storage.value is not None:
-                    new_values[position] = access.unless_faulted(
-                        storage.value, new_values[position]
-                    )
-            regions.commit(self.name, written, new_values)
-        if self.fault is not None:
-            regions.report(leaves[self.fault])
-        return [
-            leaves[form] if type(form) is int else unpack(form, leaves, edges)
-            for form in self.results
-        ]
+            ending[:] = [(leaves, {})]
+
+        if is_alone:
+            return self.execute(storages, given, store)
+        outputs = (self.executable.compiled() if compile else self.executable.inline)(*given)
+        if self.executable.has_callbacks:  # their errors come late, and would spoil the storages
+            jax.block_until_ready(list(filter(is_concrete, outputs)))
+        leaves = self.leaves_after(given, outputs)
+        edges = self.record(leaves, bound.packer.edges, node_for=node_for)
+        new_values = [unpack(form, leaves, edges) for form in self.writes.values()]
+        for position, storage in enumerate(written):
+            if access.is_faultable(storage) and storage.value is not None:
+                new_values[position] = access.unless_faulted(storage.value, new_values[position])
+
+        def commit(_: None) -> None:
+            regions.commit(self.name, written, old_values, new_values)
+            ending[:] = [(leaves, edges)]
+
+        atomic.completed(lambda started: started.append(None), commit)
 
 
 class Programs:

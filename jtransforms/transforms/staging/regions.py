@@ -5,22 +5,35 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
-from jtransforms.core import access, checks, constants
+import jax
+import jax.numpy as jnp
+
+from jtransforms.core import access, atomic, checks, constants
 from jtransforms.core.primitive import Primitive, Wrapper, is_concrete
 from jtransforms.core.state import state
-from jtransforms.core.storage import Storage
+from jtransforms.core.storage import Storage, all_or_none
 from jtransforms.core.types import Value
-from jtransforms.xla.tracing import EAGER, trace_state
+from jtransforms.xla.compile import Compiled
+from jtransforms.xla.tracing import EAGER, is_tracing, trace_state
 
 
 class Region:
     """Keeps a function's writes from the storages outside it. Enter it inside the JAX trace."""
 
+    #: Whether it runs any number of times, as that of a loop or a branch does.
+    is_body = False
+    #: Whether its writes are dropped, since the function will run again.
+    is_rehearsal = False
+
     def __init__(self, name: str, checks: bool = True) -> None:
         self.name = name
-        self.parent = state.region
+        self.parent: Any = state.region
         self.checks = checks and (self.parent is None or self.parent.checks)
         self.fault: Value = None
+        #: Whether a trace that is not a region's encloses it.
+        self.is_guest: bool = is_tracing() and (
+            self.parent is None or self.parent.trace != trace_state()
+        )
         self.finished = False
         #: The stand-in of each outside storage, as the enclosing region knows it.
         self.stand_ins: dict[Storage, Storage] = {}
@@ -29,6 +42,10 @@ class Region:
         #: The storages that were made here, and that have since been used outside.
         self.escaped: list[Storage] = []
         self.starts: dict[Storage, int | None] = {}
+        #: What to call when the trace has ended, the last entry first.
+        self.cleanups: list[Callable[[], object]] = []
+        #: How many levels enclose the region.
+        self.depth = len(state.levels)
         self._born = state.levels[-1].serial if state.levels else 0
 
     def __enter__(self) -> Self:
@@ -37,8 +54,16 @@ class Region:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        state.region = self.parent
         self.finished = True
+        while self.cleanups:
+            self.cleanups[-1]()
+            self.cleanups.pop()
+        state.region = self.parent
+
+    def note_rebinding(self, storage: Storage) -> None:
+        """Learn that the metadata of a tensor on a storage is about to change."""
+        if self.parent is not None:
+            self.parent.note_rebinding(storage)
 
     def outside(self, storage: Storage) -> Storage:
         """Return a storage as the enclosing region knows it."""
@@ -57,9 +82,7 @@ class Region:
 
     def capture(self, outer: Storage) -> Value:
         """Return the value that a new stand-in starts with."""
-        outer.reads += 1
-        outer.owned = False
-        return access.contents(outer)
+        return shared_contents(outer)
 
     def admit(self, outer: Storage, value: Value) -> Storage:
         """Make a stand-in. What the enclosing levels allow in it is checked by `commit`."""
@@ -99,6 +122,14 @@ class Region:
         self.escaped.append(storage)
 
 
+def shared_contents(storage: Storage) -> Value:
+    """Return a storage's value, which no write will then donate."""
+    with atomic.lock:
+        storage.reads += 1
+        storage.owned = False
+        return access.contents(storage)
+
+
 def observe(key: Hashable, observer: Callable[[], object]) -> None:
     """Let the programs being traced run only while `observer()` equals what it gave after the trace."""
     region: Any = state.region
@@ -113,13 +144,29 @@ def check_writes(name: str, storages: Sequence[Storage]) -> None:
         storage.check_writable(name, storage.layout)
 
 
-def commit(name: str, storages: Sequence[Storage], new_values: Sequence[Value]) -> None:
-    """Give storages the values that a region left in their stand-ins: all of them, or none."""
+@Compiled
+def _merged(base: jax.Array, ours: jax.Array, theirs: jax.Array) -> jax.Array:
+    return jnp.where((ours == base) | ((ours != ours) & (base != base)), theirs, ours)
+
+
+def commit(
+    name: str, storages: Sequence[Storage], old_values: Sequence[Value], new_values: Sequence[Value]
+) -> None:
+    """Give storages the values that a region made of their old ones: all of them, or none.
+
+    What another thread has written meanwhile stays, in the elements that the region left alone.
+    """
     check_writes(name, storages)
     for storage, value in zip(storages, new_values, strict=True):
         storage.check_holds(name, value, storage.layout.shape)
-    for storage, value in zip(storages, new_values, strict=True):
-        storage.replace(value)
+
+    def replace() -> None:
+        for storage, old, new in zip(storages, old_values, new_values, strict=True):
+            now = storage.value
+            is_plain = all(x is not None and is_concrete(x) for x in (old, new, now))
+            storage.replace(_merged(old, new, now) if is_plain and now is not old else new)
+
+    all_or_none(storages, replace)
 
 
 def report(fault: Value) -> None:

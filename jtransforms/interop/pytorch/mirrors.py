@@ -1,0 +1,150 @@
+"""Storages that follow PyTorch's tensors, in both directions."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from jtransforms.core import atomic, convert, dtypes
+from jtransforms.core.layout import dense_layout
+from jtransforms.core.storage import Storage
+from jtransforms.core.tensor import Tensor, handle, wrap
+from jtransforms.core.types import Value
+from jtransforms.transforms.staging import regions
+
+
+def plainly(action: Any, *args: Any) -> Any:
+    """Call PyTorch itself, also while a module's calls are being sent to us."""
+    return atomic.within(torch._C.DisableTorchFunction(), action, *args)
+
+
+def check_initialized(tensor: Any) -> None:
+    """Refuse a lazy module's placeholder, which a call would fill in."""
+    if torch.nn.parameter.is_lazy(tensor):
+        raise RuntimeError(
+            "a lazy module's parameter or buffer has no shape yet. Call the module once in PyTorch."
+        )
+
+
+def _elements(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise NotImplementedError(
+            "a tensor inside a torch.func transform cannot be converted. Use jt.vmap or jt.grad."
+        )
+    if tensor.is_meta:
+        raise RuntimeError(
+            f"a PyTorch tensor of shape {tuple(tensor.shape)} is on the meta device, so it has "
+            "no values. If a module holds it, pass a tensor in its place to functional_call."
+        )
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError("only dense PyTorch tensors convert: not sparse, nested or quantized ones")
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy(force=True)
+    bits = tensor.detach().resolve_neg().view(torch.int16)
+    return bits.numpy(force=True).view(dtypes.bfloat16.dtype)
+
+
+def on_host(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """Return a PyTorch tensor's elements, without a copy if they are on the CPU."""
+    check_initialized(tensor)
+    host: np.ndarray[Any, Any] = plainly(_elements, tensor)
+    return host
+
+
+def to_ours(tensor: torch.Tensor) -> Tensor:
+    """Return a copy of one of PyTorch's tensors."""
+    host = on_host(tensor)
+    return wrap(convert.from_host(host), convert.strides_of_host(host))
+
+
+def to_torch(tensor: Tensor, device: Any = "cpu") -> torch.Tensor:
+    """Return a copy of a tensor whose contents are known."""
+    copy: torch.Tensor = plainly(lambda: from_dlpack(tensor.cpu()).to(device))
+    return copy
+
+
+def _form(host: np.ndarray[Any, Any]) -> Any:
+    return host.shape, host.strides, host.dtype
+
+
+def _same_bits(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:
+    word = f"u{min(first.itemsize, 8)}"
+    return np.array_equal(first.ravel().view(word), second.ravel().view(word))
+
+
+class Mirror(Storage):
+    """Holds a copy of a PyTorch tensor, and passes every write on to it.
+
+    It counts as made outside all transforms, so compiled programs capture it like any other storage.
+    """
+
+    #: Whether it stands for an attribute, and moves on to each tensor that is assigned to that.
+    is_inherited = False
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        host = on_host(tensor)
+        layout = dense_layout(host.shape, host.dtype, convert.strides_of_host(host))
+        super().__init__(convert.from_host(host), layout, is_eager=True)
+        self._form = _form(host)
+        self._follow(tensor)
+
+    def _follow(self, tensor: torch.Tensor) -> None:
+        key = id(tensor)
+        self._tensor = weakref.ref(tensor, lambda _: _mirrors.pop(key, None))
+        _mirrors[key] = self
+
+    def refreshed(self) -> Mirror | None:
+        """Take up the tensor's contents, or return `None` if it has gone or has another form.
+
+        Contents are compared, because PyTorch's version counter misses writes through `.data`.
+        """
+        with atomic.lock:
+            if (tensor := self._tensor()) is None or _form(host := on_host(tensor)) != self._form:
+                return None
+            if not _same_bits(host, np.asarray(self.value)):
+                super().replace(convert.from_host(host))
+            return self
+
+    def replace(self, value: Value, owned: bool = False) -> None:
+        """Take a new value, and copy it into the tensor."""
+        super().replace(value)
+        if (tensor := self._tensor()) is not None:
+            plainly(lambda: tensor.detach().copy_(to_torch(wrap(value))))
+
+
+_mirrors: dict[int, Mirror] = {}
+
+
+def mirror(tensor: torch.Tensor) -> Mirror:
+    """Return a tensor's mirror, brought up to date."""
+    known = _mirrors.get(id(tensor))
+    return (known and known.refreshed()) or Mirror(tensor)
+
+
+def linked(tensor: torch.Tensor) -> Tensor:
+    """Return a tensor whose writes reach PyTorch's. A compiled program reads that afresh on each call."""
+    storage = mirror(tensor)
+    look = storage.refreshed if storage.is_inherited else functools.partial(mirror, tensor)
+    regions.observe(storage, look)
+    return handle(storage, storage.layout)
+
+
+def identity(thing: Any) -> Any:
+    """Return what a program depends on in an attribute's value: not which heir of a tensor it is."""
+    known = _mirrors.get(id(thing))
+    return known if known is not None and known.is_inherited else thing
+
+
+def bequeath(old: Any, new: torch.Tensor) -> None:
+    """Let programs that used the tensor that a program had assigned to an attribute use the next."""
+    known = identity(old)
+    if isinstance(known, Mirror) and known._form == _form(on_host(new)):
+        del _mirrors[id(old)]
+        known._follow(new)
+    else:
+        Mirror(new).is_inherited = True
