@@ -36,8 +36,9 @@ class Interrupter:
         previous = sys.gettrace()
         sys.settrace(self)
         try:
-            with contextlib.suppress(KeyboardInterrupt):
-                action()
+            action()
+        except KeyboardInterrupt:
+            assert self.at is not None
         finally:
             sys.settrace(previous)
 

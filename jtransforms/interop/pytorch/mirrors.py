@@ -95,7 +95,7 @@ class Mirror(Storage):
 
     def _follow(self, tensor: torch.Tensor) -> None:
         key = id(tensor)
-        self._tensor = weakref.ref(tensor, lambda _: _mirrors.pop(key, None))
+        self._tensor = weakref.ref(tensor, functools.partial(_mirrors.pop, key))
         _mirrors[key] = self
 
     def refreshed(self) -> Mirror | None:
