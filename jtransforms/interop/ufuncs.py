@@ -20,6 +20,10 @@ _REFLECTED = {
 }  # fmt: skip
 
 
+def _plain(x: Any) -> Any:
+    return np.asarray(x) if isinstance(x, Tensor) else x
+
+
 @api_boundary
 def _array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     """Run one of NumPy's ufuncs on the values, unless it stands for an operator of ours."""
@@ -32,9 +36,8 @@ def _array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwa
         raise TypeError(
             f"np.{ufunc.__name__} cannot write to a tensor. Use its own in-place methods."
         )
-    plain = lambda x: np.asarray(x) if isinstance(x, Tensor) else x
-    named = {name: plain(argument) for name, argument in kwargs.items()}
-    return getattr(ufunc, method)(*map(plain, inputs), **named)
+    named = {name: _plain(argument) for name, argument in kwargs.items()}
+    return getattr(ufunc, method)(*map(_plain, inputs), **named)
 
 
 attach("__array_ufunc__", _array_ufunc)

@@ -167,9 +167,11 @@ def run(
                 "or a captured tensor. Pass a clone."
             )
         access.check_write(primals[i], name)
-    write_back = lambda: [
-        access.write(primals[i], access.read(copies[i]), name, is_new=True) for i in written
-    ]
+
+    def write_back() -> None:
+        for i in written:
+            access.write(primals[i], access.read(copies[i]), name, is_new=True)
+
     all_or_none([sources[i] for i in written if len(written) > 1], write_back)
     for view in list(level.views.values()) if isinstance(level, GradLevel) else ():
         if (

@@ -49,7 +49,7 @@ def _functions_reach_us() -> bool:
 
 def _vmap_reaches_us() -> bool:
     try:
-        torch.vmap(abs)(None)
+        torch.vmap(lambda x: x)(None)
     except ValueError as error:
         return "there is nothing to map" in str(error)
     return False

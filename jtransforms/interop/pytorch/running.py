@@ -32,7 +32,7 @@ def running(action: Callable[[], R], rollback: list[Any] | None = None) -> R:
 
     Its writes to PyTorch's tensors reach them when it has finished. `rollback` gets what reverts them.
     """
-    return atomic.within(lock, _run, action, [] if rollback is None else rollback)
+    return atomic.within(lock, lambda: _run(action, [] if rollback is None else rollback))
 
 
 def _run(action: Callable[[], R], rollback: list[Any]) -> R:
