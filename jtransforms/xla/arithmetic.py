@@ -26,7 +26,8 @@ _STORED = _CHOOSERS | {"dot_general", "conv_general_dilated", "reduce_sum", "sca
 #: The results of these are no products, so they cannot become part of a fused multiply-add.
 _NO_PRODUCT = MOVES | {"add", "add_any", "sub", "neg", "div", "max", "min", "abs", "select_n"} | {
     "slice", "dynamic_slice", "dynamic_update_slice", "gather", "concatenate", "pad", "iota",
-    "convert_element_type", "stop_gradient",
+    "convert_element_type", "stop_gradient", "scatter", "scatter-add", "rev", "stack",
+    "optimization_barrier",
 }  # fmt: skip
 _SUMS = frozenset(["reduce_sum", "reduce_prod", "cumsum", "cumprod"])
 
@@ -75,13 +76,14 @@ class Arithmetic:
     ) -> None:
         self._constants = constants
         self._is_cpu = is_cpu
-        self._compared = _compared(steps, leaving)
+        self._chosen_from = _compared(steps, ())
+        self._compared = _compared(steps, leaving) if leaving else self._chosen_from
         # A CPU drops barriers before it fuses. Elsewhere, each would cost a pass over memory.
         self._hidden: Callable[[Any], Any] = lax.optimization_barrier if is_cpu else _rounded
 
     def entering(self, node: Node, x: Any) -> Any:
         """Prepare an input that XLA sees the making of."""
-        return _rounded(x) if node in self._compared else x
+        return _rounded(x) if node in self._chosen_from else x
 
     def run(self, step: Step, operands: Sequence[Any]) -> Sequence[Any]:
         """Return the results of a step."""

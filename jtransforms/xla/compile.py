@@ -118,8 +118,8 @@ class Compiled:
     def into(self, results: list[Any], operands: Sequence[Any]) -> None:
         """Run alone, and append the result with no Python in between, where an interrupt could land.
 
-        JAX's own Python runs after a first call, which therefore gets copies, and under its checks for
-        NaNs, where nothing is donated.
+        JAX's own Python runs after a first call, which is therefore rehearsed on copies, and under its
+        checks for NaNs, where nothing is donated.
         """
         if not self._donated or jax.debug_nans.value or jax.debug_infs.value:
             return results.append(self(*operands))
@@ -139,8 +139,9 @@ class Compiled:
 
             donor = self._jit(once, donate_argnums=self._donated, **self._options)
             copies = [jnp.copy(x) if i in self._donated else x for i, x in enumerate(operands)]
-            results.append(donor(*copies))
+            donor(*copies)
             is_new, self._donors[shapes] = False, [donor, *self._donors.get(shapes, ())[:3]]
+            results.extend(itertools.starmap(donor, [operands]))
 
 
 def run_once(function: Callable[..., Any], *arguments: Any) -> Any:

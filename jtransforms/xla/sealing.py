@@ -155,7 +155,8 @@ def _restated(*arguments: Any, jaxpr: Any, place: Place, is_cpu: bool) -> list[A
     is_alone = place is Place.PROGRAM
     # A number that comes from surrounding code may be a literal there.
     numbers = [] if is_alone else [node for node in inputs if node.size == 1]
-    leaving = outputs if place is Place.GUEST else ()
+    is_guest = place is Place.GUEST
+    leaving = outputs if is_guest else ()
     arithmetic = Arithmetic(listed, _constants(listed, numbers), leaving, is_cpu)
     constants, stored = _constants(listed, ()), set(inputs if is_alone else ())
 
@@ -163,12 +164,12 @@ def _restated(*arguments: Any, jaxpr: Any, place: Place, is_cpu: bool) -> list[A
         operands = list(map(read, step.operands))
         if is_cpu:
             operands = cpu.guarded(step, operands, constants, stored)
-            if (result := cpu.reduced(step, operands, place is not Place.GUEST)) is not None:
+            if (result := cpu.reduced(step, operands, not is_guest)) is not None:
                 return [result]
         step.eqn = _with_sealed_bodies(step.eqn, Place.BODY if is_alone else place)
         return arithmetic.run(step, operands)
 
-    given = arguments if is_alone else list(map(arithmetic.entering, inputs, arguments))
+    given = list(map(arithmetic.entering, inputs, arguments)) if is_guest else arguments
     return steps.run(inputs, listed, outputs, given, compute)
 
 
@@ -184,6 +185,8 @@ def _lower(context: Any, *operands: Any, is_cpu: bool, **params: Any) -> Any:
 
 sealed_p.def_effectful_abstract_eval(_types)
 sealed_p.def_impl(_evaluate)
+# Lowering expands the high-level primitives inside, as it does for any function that it traces.
+sealed_p.is_high = lambda *operands, **params: False  # type: ignore[method-assign]
 batching.primitive_batchers[sealed_p] = _batched
 ad.primitive_jvps[sealed_p] = _pushed
 ad.primitive_transposes[sealed_p] = _transposed

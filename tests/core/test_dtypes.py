@@ -1,4 +1,5 @@
 import itertools
+import re
 import subprocess
 import sys
 
@@ -34,7 +35,7 @@ def test_promotion_is_pytorchs(torch):
 
     for ours, theirs in zip(operands(jt), operands(torch), strict=True):
         want = str(torch.result_type(*theirs)).removeprefix("torch.")
-        assert jt.result_type(*ours).name == want.replace("complex32", "complex64"), theirs
+        assert jt.result_type(*ours).name == re.sub("b?complex32", "complex64", want), theirs
 
 
 def test_a_batched_scalar_promotes_as_a_scalar():

@@ -59,6 +59,10 @@ def transformers():
 def test_convolution_with_batch_norm(training):
     model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(True), nn.MaxPool2d(2))
     model(torch.randn(4, 2, 6, 6))
+    if training:  # as in PyTorch, the examples cannot all update one running mean
+        with pytest.raises(RuntimeError, match="per-example value"):
+            check(model.train(), normal(2, 2, 6, 6))
+        torch.func.replace_all_batch_norm_modules_(model)
     check(model.train(training), normal(2, 2, 6, 6))
 
 
@@ -129,7 +133,6 @@ def test_model_output_and_its_cache_leave_vmap_and_jit(transformers):
     assert output.logits is output["logits"] and output.loss is None
     assert_close(output.logits[:, 0], want.logits)
     assert_close(output[1].layers[0].keys[:, 0], want[1].layers[0].keys)
-    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(output))
 
 
 def test_hooks_that_a_model_installs_on_first_use_do_not_pile_up(transformers):

@@ -115,21 +115,13 @@ def _before_draw() -> None:
         seeding.follow_pytorch()
 
 
-def _managing(function: Callable[..., Any]) -> Callable[..., Any]:
-    def managed(*args: Any, **kwargs: Any) -> Any:
-        _before_draw()
-        return function(*args, **kwargs)
-
-    return managed
-
-
 generator.BEFORE_DRAW.append(_before_draw)
 
 #: A module's draws come from our generator, so that is the one that it seeds, saves and restores.
 _SEEDING: dict[str, Callable[..., Any]] = {
-    "manual_seed": _managing(generator.manual_seed),
-    "get_rng_state": _managing(lambda: wrapped(generator.get_rng_state())),
-    "set_rng_state": _managing(lambda new_state: generator.set_rng_state(unwrapped(new_state))),
+    "manual_seed": generator.manual_seed,
+    "get_rng_state": lambda: wrapped(generator.get_rng_state()),
+    "set_rng_state": lambda new_state: generator.set_rng_state(unwrapped(new_state)),
 }
 
 #: What `__torch_function__` would not see. Each is in place only while a module runs.

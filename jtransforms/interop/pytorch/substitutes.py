@@ -66,12 +66,12 @@ def _log_gamma(name: str, concentration: Tensor) -> Tensor:
     return samplers.log_gamma.draw(name, None, wide.shape, wide.dtype, wide)
 
 
-def _standard_gamma(concentration: Tensor) -> Tensor:
+def _standard_gamma(concentration: Tensor, generator: None = None) -> Tensor:
     samples = _log_gamma("Gamma", concentration).exp().to(concentration.dtype)
     return samples.clamp(min=torch.finfo(torch_dtype(samples.dtype)).tiny)
 
 
-def _dirichlet(concentration: Tensor) -> Tensor:
+def _dirichlet(concentration: Tensor, generator: None = None) -> Tensor:
     samples = _log_gamma("Dirichlet", concentration).softmax(-1).to(concentration.dtype)
     info = torch.finfo(torch_dtype(samples.dtype))
     return samples.clamp(info.tiny, 1 - info.eps / 2)
