@@ -5,7 +5,7 @@ returns the base that writing through the view leaves. A chain that shows an ele
 written by strides instead, so no inverse here meets an overlap.
 """
 
-from jtransforms.core.views import inverse_of
+from jtransforms.tensors.views.kinds import inverse_of
 
 from . import rearranging, reinterpreting, slicing
 

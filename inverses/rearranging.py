@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from jtransforms.core import values, views
+from jtransforms.base.types import Shape, Value
+from jtransforms.core import values
 from jtransforms.core.rebatch import remove_batch_p
-from jtransforms.core.types import Shape, Value
-from jtransforms.core.views import inverse_of
+from jtransforms.tensors.views import kinds as views
+from jtransforms.tensors.views.kinds import inverse_of
 
 
 @inverse_of(views.reshape)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from jtransforms.core import values, views
-from jtransforms.core import view_kernels as kernels
-from jtransforms.core.types import Value
-from jtransforms.core.views import inverse_of
+from jtransforms.base.types import Value
+from jtransforms.core import values
+from jtransforms.tensors.views import kernels
+from jtransforms.tensors.views import kinds as views
+from jtransforms.tensors.views.kinds import inverse_of
 
 
 @inverse_of(views.bitcast)

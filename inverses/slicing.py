@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from jtransforms.core import view_kernels as kernels
-from jtransforms.core import views
-from jtransforms.core.views import inverse_of
+from jtransforms.tensors.views import kernels
+from jtransforms.tensors.views import kinds as views
+from jtransforms.tensors.views.kinds import inverse_of
 
 inverse_of(views.window)(kernels.window_scatter_p)
 inverse_of(views.diagonal)(kernels.diagonal_scatter_p)

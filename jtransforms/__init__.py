@@ -17,57 +17,57 @@ from jtransforms import testing as testing
 from jtransforms import utils as utils
 from jtransforms.constants import *
 from jtransforms.core.grad_mode import *
-from jtransforms.core.view_func import ViewFunc as ViewFunc
 from jtransforms.func import *
 from jtransforms.interop import ufuncs as _ufuncs  # noqa: F401 (it adds a method)
 from jtransforms.interop.dlpack import *
-from jtransforms.ops.arithmetic import *
-from jtransforms.ops.bessel import *
-from jtransforms.ops.calculus import *
-from jtransforms.ops.cdist import *
-from jtransforms.ops.choosing import *
-from jtransforms.ops.comparisons import *
-from jtransforms.ops.conversion import *
-from jtransforms.ops.creation import *
-from jtransforms.ops.diagonals import *
-from jtransforms.ops.einsum import *
-from jtransforms.ops.extrema import *
-from jtransforms.ops.gamma import *
-from jtransforms.ops.gathering import *
-from jtransforms.ops.gaussian import *
-from jtransforms.ops.incomplete_gamma import *
-from jtransforms.ops.indexing import *
-from jtransforms.ops.joining import *
-from jtransforms.ops.legacy import *
+from jtransforms.ops.arranging.diagonals import *
+from jtransforms.ops.arranging.joining import *
+from jtransforms.ops.arranging.rearranging import *
+from jtransforms.ops.arranging.view_copies import *
+from jtransforms.ops.basics.conversion import *
+from jtransforms.ops.basics.creation import *
+from jtransforms.ops.basics.legacy import *
+from jtransforms.ops.basics.printing import set_printoptions as set_printoptions
+from jtransforms.ops.basics.ranges import *
+from jtransforms.ops.basics.type_info import *
+from jtransforms.ops.basics.writes import *
+from jtransforms.ops.indexing.gathering import *
+from jtransforms.ops.indexing.items import *
+from jtransforms.ops.indexing.scattering import *
 from jtransforms.ops.linalg.top_level import *
-from jtransforms.ops.logical import *
 from jtransforms.ops.nn.recurrent import *
-from jtransforms.ops.nn.spatial_names import *
 from jtransforms.ops.nn.top_level import *
-from jtransforms.ops.powers import *
-from jtransforms.ops.printing import set_printoptions as set_printoptions
-from jtransforms.ops.products import *
+from jtransforms.ops.pointwise.arithmetic import *
+from jtransforms.ops.pointwise.choosing import *
+from jtransforms.ops.pointwise.comparisons import *
+from jtransforms.ops.pointwise.logical import *
+from jtransforms.ops.pointwise.powers import *
+from jtransforms.ops.pointwise.rounding import *
+from jtransforms.ops.pointwise.signs import *
+from jtransforms.ops.pointwise.trigonometry import *
+from jtransforms.ops.products.cdist import *
+from jtransforms.ops.products.einsum import *
+from jtransforms.ops.products.matrices import *
 from jtransforms.ops.random.generator import *
 from jtransforms.ops.random.sampling import *
-from jtransforms.ops.ranges import *
-from jtransforms.ops.rearranging import *
-from jtransforms.ops.reductions import *
-from jtransforms.ops.reinterpret import *
-from jtransforms.ops.rounding import *
-from jtransforms.ops.scans import *
-from jtransforms.ops.scattering import *
-from jtransforms.ops.searching import *
-from jtransforms.ops.signs import *
-from jtransforms.ops.slicing import *
-from jtransforms.ops.sorting import *
-from jtransforms.ops.spectrograms import *
-from jtransforms.ops.statistics import *
-from jtransforms.ops.trigonometry import *
-from jtransforms.ops.type_info import *
-from jtransforms.ops.vector_norms import *
-from jtransforms.ops.view_copies import *
-from jtransforms.ops.views import *
-from jtransforms.ops.writes import *
+from jtransforms.ops.reductions.calculus import *
+from jtransforms.ops.reductions.extrema import *
+from jtransforms.ops.reductions.scans import *
+from jtransforms.ops.reductions.searching import *
+from jtransforms.ops.reductions.sorting import *
+from jtransforms.ops.reductions.statistics import *
+from jtransforms.ops.reductions.sums import *
+from jtransforms.ops.reductions.vector_norms import *
+from jtransforms.ops.signal.spectrograms import *
+from jtransforms.ops.spatial.top_level import *
+from jtransforms.ops.special.bessel import *
+from jtransforms.ops.special.gamma import *
+from jtransforms.ops.special.gaussian import *
+from jtransforms.ops.special.incomplete_gamma import *
+from jtransforms.ops.views.reinterpret import *
+from jtransforms.ops.views.shaping import *
+from jtransforms.ops.views.slicing import *
+from jtransforms.tensors.view_func import ViewFunc as ViewFunc
 from jtransforms.transforms.call_jax import call_jax as call_jax
 from jtransforms.transforms.control_flow import cond as cond
 from jtransforms.transforms.control_flow import scan as scan

@@ -3,7 +3,7 @@
 import sys
 from typing import NoReturn
 
-from jtransforms.core.devices import NO_AUTOGRAD
+from jtransforms.tensors.devices import NO_AUTOGRAD
 from jtransforms.transforms.custom_function import Function
 from jtransforms.transforms.function_context import FunctionCtx, once_differentiable
 

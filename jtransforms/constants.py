@@ -2,8 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from jtransforms.core.devices import device, layout, memory_format
-from jtransforms.core.dtypes import (
+from jtransforms.base.dtypes import (
     bfloat16,
     bool,
     complex64,
@@ -23,8 +22,9 @@ from jtransforms.core.dtypes import (
     uint32,
     uint64,
 )
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Size
+from jtransforms.base.types import Size
+from jtransforms.tensors.devices import device, layout, memory_format
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "Size",

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jtransforms.core import devices
+from jtransforms.tensors import devices
 
 __all__ = ["device_count", "is_available", "synchronize"]
 

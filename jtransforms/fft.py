@@ -1,3 +1,3 @@
 """Discrete Fourier transforms, as in `torch.fft`."""
 
-from jtransforms.ops.fourier import *
+from jtransforms.ops.signal.fourier import *

@@ -1,7 +1,6 @@
 """The named tuples that operators return. Pickles name them here, so every release keeps them."""
 
-from jtransforms.ops.axiswise import ValuesIndices
-from jtransforms.ops.extrema import MinMax
+from jtransforms.dispatch.axiswise import ValuesIndices
 from jtransforms.ops.linalg.determinants import SlogdetResult
 from jtransforms.ops.linalg.factorizations import (
     CholeskyResult,
@@ -14,8 +13,9 @@ from jtransforms.ops.linalg.least_squares import LstsqResult
 from jtransforms.ops.linalg.solvers import InverseResult, SolveResult
 from jtransforms.ops.linalg.spectral import EigenResult, SVDResult
 from jtransforms.ops.linalg.top_level import TriangularSolveResult, USVResult
-from jtransforms.ops.rounding import Frexp
-from jtransforms.ops.statistics import Histogram
+from jtransforms.ops.pointwise.rounding import Frexp
+from jtransforms.ops.reductions.extrema import MinMax
+from jtransforms.ops.reductions.statistics import Histogram
 
 __all__ = [
     "CholeskyResult",

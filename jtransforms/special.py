@@ -1,13 +1,19 @@
 """Special functions, under the names of `torch.special`."""
 
-from jtransforms.ops.bessel import i0, i0e, i1, i1e
-from jtransforms.ops.gamma import digamma, polygamma, zeta
-from jtransforms.ops.gamma import lgamma as gammaln
-from jtransforms.ops.gamma import mvlgamma as multigammaln
-from jtransforms.ops.gaussian import erf, erfc, erfcx, erfinv, log_ndtr, ndtr, ndtri
-from jtransforms.ops.incomplete_gamma import igamma as gammainc
-from jtransforms.ops.incomplete_gamma import igammac as gammaincc
-from jtransforms.ops.polynomials import (
+from jtransforms.ops.pointwise.powers import entr, exp2, expm1, log1p, logit, xlog1py, xlogy
+from jtransforms.ops.pointwise.powers import sigmoid as expit
+from jtransforms.ops.pointwise.rounding import round
+from jtransforms.ops.pointwise.trigonometry import sinc, spherical_bessel_j0
+from jtransforms.ops.reductions.scans import log_softmax, softmax
+from jtransforms.ops.reductions.sums import logsumexp
+from jtransforms.ops.special.bessel import i0, i0e, i1, i1e
+from jtransforms.ops.special.gamma import digamma, polygamma, zeta
+from jtransforms.ops.special.gamma import lgamma as gammaln
+from jtransforms.ops.special.gamma import mvlgamma as multigammaln
+from jtransforms.ops.special.gaussian import erf, erfc, erfcx, erfinv, log_ndtr, ndtr, ndtri
+from jtransforms.ops.special.incomplete_gamma import igamma as gammainc
+from jtransforms.ops.special.incomplete_gamma import igammac as gammaincc
+from jtransforms.ops.special.polynomials import (
     chebyshev_polynomial_t,
     chebyshev_polynomial_u,
     chebyshev_polynomial_v,
@@ -21,12 +27,6 @@ from jtransforms.ops.polynomials import (
     shifted_chebyshev_polynomial_v,
     shifted_chebyshev_polynomial_w,
 )
-from jtransforms.ops.powers import entr, exp2, expm1, log1p, logit, xlog1py, xlogy
-from jtransforms.ops.powers import sigmoid as expit
-from jtransforms.ops.reductions import logsumexp
-from jtransforms.ops.rounding import round
-from jtransforms.ops.scans import log_softmax, softmax
-from jtransforms.ops.trigonometry import sinc, spherical_bessel_j0
 
 psi = digamma
 modified_bessel_i0 = i0

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jtransforms.core import convert
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import NUMBER_TYPES
+from jtransforms.base.types import NUMBER_TYPES
+from jtransforms.tensors import convert
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = ["assert_close"]
 

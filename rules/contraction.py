@@ -6,9 +6,9 @@ from typing import Any
 
 from jtransforms.core import values
 from jtransforms.core.batching import Pair
-from jtransforms.ops.cdist import cdist_p
-from jtransforms.ops.contraction import DimPairs, contract_p, free_dims
-from jtransforms.ops.products import cross_p
+from jtransforms.ops.products.cdist import cdist_p
+from jtransforms.ops.products.contraction import DimPairs, contract_p, free_dims
+from jtransforms.ops.products.matrices import cross_p
 
 from .helpers import batch_rule, bdim_to_front, logical_rank, pad_to_rank, skip_bdim
 

@@ -11,7 +11,7 @@ from typing import Any
 from jtransforms.core import values
 from jtransforms.core.batching import Pair
 from jtransforms.core.primitive import Primitive
-from jtransforms.ops.nn.convolution_kernels import convolve_p, to_input_p, to_weight_p
+from jtransforms.ops.spatial.convolution_kernels import convolve_p, to_input_p, to_weight_p
 
 from .helpers import batch_rule, batch_size, bdim_to_front
 

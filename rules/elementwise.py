@@ -1,6 +1,6 @@
 """The batch rule of every pointwise primitive."""
 
-from jtransforms.ops.elementwise import POINTWISE_PRIMITIVES
+from jtransforms.dispatch.elementwise import POINTWISE_PRIMITIVES
 
 from . import families
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jtransforms.base.types import Value
 from jtransforms.core.batching import Pair, batched_at, vectorize
 from jtransforms.core.primitive import Primitive, as_tuple
-from jtransforms.core.types import Value
 
 from .helpers import (
     align_pointwise,

@@ -11,13 +11,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from jtransforms.base.shapes import wrap_dim
+from jtransforms.base.types import Shape, Spec, Value
 from jtransforms.core import values
-from jtransforms.core.apply import explain
 from jtransforms.core.batching import Pair
 from jtransforms.core.primitive import Primitive, freeze
 from jtransforms.core.rebatch import with_bdim_at
-from jtransforms.core.shapes import wrap_dim
-from jtransforms.core.types import Shape, Spec, Value
+from jtransforms.dispatch.apply import explain
 
 F = TypeVar("F", bound=Callable[..., Any])
 

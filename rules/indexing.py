@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from jtransforms.base.types import Value
 from jtransforms.core.batching import Pair
 from jtransforms.core.primitive import Primitive
-from jtransforms.core.types import Value
-from jtransforms.ops import index_kernels as kernels
-from jtransforms.ops.index_kernels import Address
+from jtransforms.ops.indexing import kernels
+from jtransforms.ops.indexing.kernels import Address
 
 from . import families
 from .helpers import batch_rule, batch_size, bdim_to_front, ensure_bdim, logical_rank, pad_to_rank

@@ -21,7 +21,7 @@ from jtransforms.nested.kernels import (
     take_rows_p,
 )
 from jtransforms.nested.projection import MATRIX_PRODUCT, project_p, transpose_apart_p
-from jtransforms.ops.contraction import contract_p
+from jtransforms.ops.products.contraction import contract_p
 
 from .families import variadic_bdims
 from .helpers import batch_rule, batch_size

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from jtransforms.base.types import Shape
 from jtransforms.core.batching import Pair
-from jtransforms.core.types import Shape
-from jtransforms.ops import diagonals, joining, ranges, rearranging
+from jtransforms.ops.arranging import diagonals, joining, rearranging
+from jtransforms.ops.basics import ranges
 
 from . import families
 from .helpers import batch_rule, pad_to_rank

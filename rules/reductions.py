@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from jtransforms.base.types import Shape
 from jtransforms.core.batching import Pair, batched_at
 from jtransforms.core.primitive import Primitive
-from jtransforms.core.types import Shape
-from jtransforms.ops import calculus, searching, sorting, spectrograms, statistics
-from jtransforms.ops.axiswise import AXISWISE_PRIMITIVES
+from jtransforms.dispatch.axiswise import AXISWISE_PRIMITIVES
+from jtransforms.ops.reductions import calculus, searching, sorting, statistics
+from jtransforms.ops.signal import spectrograms
 
 from . import families
 from .helpers import batch_rule, skip_bdim

@@ -6,7 +6,7 @@ from typing import Any
 
 from jtransforms.core import values
 from jtransforms.core.batching import Pair
-from jtransforms.ops.nn import grids, padding, patches, pooling_kernels, resampling
+from jtransforms.ops.spatial import grids, padding, patches, pooling_kernels, resampling
 
 from . import families
 from .helpers import batch_rule, batch_size, bdim_to_front, reshape_dim_into, reshape_dim_outof

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from jtransforms.base.types import Shape
 from jtransforms.core import conditions, values
-from jtransforms.core import view_kernels as kernels
 from jtransforms.core.batching import Pair
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.rebatch import with_bdim_at
-from jtransforms.core.types import Shape
-from jtransforms.core.view_kernels import Cut
+from jtransforms.tensors.views import kernels
+from jtransforms.tensors.views.kernels import Cut
 
 from . import families
 from .helpers import batch_rule, batch_size, bdim_to_front, ensure_bdim, pad_to_rank, skip_bdim

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jtransforms as jt
-from jtransforms.core import trees
+from jtransforms.tensors import trees
 from jtransforms.xla import sealing
 from tools.examples import another
 

@@ -8,8 +8,8 @@ import pytest
 import jtransforms as jt
 import support
 from jtransforms.core.batching import Pair
-from jtransforms.core.view_kernels import Cut, window_p
-from jtransforms.ops.index_kernels import take_p
+from jtransforms.ops.indexing.kernels import take_p
+from jtransforms.tensors.views.kernels import Cut, window_p
 
 # One or two of each family.
 SLICE = [

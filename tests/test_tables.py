@@ -2,9 +2,9 @@
 
 import ast
 
-from jtransforms.core.operator import OPERATORS
 from jtransforms.core.primitive import PRIMITIVES
-from jtransforms.core.views import VIEWS
+from jtransforms.dispatch.operator import OPERATORS
+from jtransforms.tensors.views.kinds import VIEWS
 from tools import reference, stubs
 
 

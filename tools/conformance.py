@@ -22,7 +22,7 @@ import jax
 import torch
 
 import jtransforms as jt
-from jtransforms.core.operator import OPERATORS
+from jtransforms.dispatch.operator import OPERATORS
 from tools import opinfo
 
 

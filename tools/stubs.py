@@ -1,4 +1,4 @@
-"""Writes `jtransforms/core/methods.pyi`, which shows editors and mypy the methods of `Tensor`."""
+"""Writes `jtransforms/tensors/methods.pyi`, which shows editors and mypy the methods of `Tensor`."""
 
 import builtins
 import importlib
@@ -9,18 +9,18 @@ import sys
 from pathlib import Path
 
 import jtransforms
-from jtransforms.core.operator import METHODS
+from jtransforms.dispatch.operator import METHODS
 
-PATH = Path(jtransforms.__file__).parent / "core" / "methods.pyi"
+PATH = Path(jtransforms.__file__).parent / "tensors" / "methods.pyi"
 
 _HOMES = (
     "collections.abc",
     "typing",
-    "jtransforms.core.types",
-    "jtransforms.core.dtypes",
-    "jtransforms.core.tensor",
-    "jtransforms.core.devices",
-    "jtransforms.core.operator",
+    "jtransforms.base.types",
+    "jtransforms.base.dtypes",
+    "jtransforms.tensors.tensor",
+    "jtransforms.tensors.devices",
+    "jtransforms.dispatch.operator",
 )
 # `object` already declares these, with other types.
 _OVERRIDES = {"__eq__": "  # type: ignore[override]", "__ne__": "  # type: ignore[override]"}

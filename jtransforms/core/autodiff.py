@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import jax
 
+from jtransforms.base.types import Value
 from jtransforms.core.derivatives import Pullback, needed_operands, pushforward
 from jtransforms.core.primitive import Primitive, Wrapper, as_tuple, has_derivative
 from jtransforms.core.state import Level, state
 from jtransforms.core.tape import Node
-from jtransforms.core.types import Value
 
 
 class TensorWrapper(Wrapper):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 
+from jtransforms.base.types import Shape, Value
 from jtransforms.core.primitive import Primitive, Wrapper, freeze, wrappers
 from jtransforms.core.state import Level
-from jtransforms.core.types import Shape, Value
 from jtransforms.xla.tracing import x64
 
 

@@ -15,13 +15,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jtransforms.base.types import Value
 from jtransforms.core import constants
 from jtransforms.core.batching import is_batched
-from jtransforms.core.meshes import on_any_mesh
 from jtransforms.core.primitive import Primitive, innermost
 from jtransforms.core.state import state
-from jtransforms.core.types import Value
 from jtransforms.xla.compile import Compiled
+from jtransforms.xla.meshes import on_any_mesh
 from jtransforms.xla.tracing import trace_state, x64
 
 _errors: list[tuple[type[Exception], str]] = []

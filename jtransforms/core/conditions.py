@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
+from jtransforms.base.types import Value
 from jtransforms.core.primitive import primitive
 from jtransforms.core.state import Condition, state
-from jtransforms.core.types import Value
 
 
 @primitive("select_value", linear=True)

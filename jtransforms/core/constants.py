@@ -14,8 +14,8 @@ from typing import Any
 import jax
 from jax.core import Tracer
 
+from jtransforms.base.types import Value
 from jtransforms.core.state import bar_shortcut
-from jtransforms.core.types import Value
 
 
 @dataclass(slots=True)

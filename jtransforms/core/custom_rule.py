@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 import jax
 
+from jtransforms.base.subsets import Mask
+from jtransforms.base.types import Value
 from jtransforms.core import history, values
 from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel
 from jtransforms.core.batching import VmapLevel
@@ -19,8 +21,6 @@ from jtransforms.core.primitive import shed, top_level
 from jtransforms.core.rebatch import add_batch, remove_batch, with_bdim_at
 from jtransforms.core.state import state
 from jtransforms.core.tape import Node
-from jtransforms.core.types import Value
-from jtransforms.xla.subsets import Mask
 
 Values = Sequence[Value]
 

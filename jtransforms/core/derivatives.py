@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jtransforms.base.subsets import Mask, chosen, merged, spread
+from jtransforms.base.types import Spec, Value
 from jtransforms.core import values
-from jtransforms.core.meshes import varying_alike
 from jtransforms.core.primitive import Primitive, as_tuple, freeze, has_derivative
-from jtransforms.core.types import Spec, Value
-from jtransforms.xla.subsets import Mask, chosen, merged, spread
+from jtransforms.xla.meshes import varying_alike
 
 
 def needed_operands(op: Primitive, operands: Sequence[Value], tracked: Mask) -> tuple[Value, ...]:

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import jax
 
+from jtransforms.base.types import Value
 from jtransforms.core.primitive import innermost, is_concrete
 from jtransforms.core.state import state
-from jtransforms.core.types import Value
 from jtransforms.xla.tracing import is_tracing
 
 R = TypeVar("R")

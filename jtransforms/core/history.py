@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.core import Tracer
 
+from jtransforms.base.types import Value
 from jtransforms.core import constants
 from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel, TensorWrapper
 from jtransforms.core.batching import BatchedTensor, VmapLevel
@@ -15,7 +16,6 @@ from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import Wrapper, has_derivative, innermost, shed, top_level, wrappers
 from jtransforms.core.rebatch import with_bdim_at
 from jtransforms.core.state import state
-from jtransforms.core.types import Value
 
 #: Picks the differentiating levels that a function below acts on.
 Choice = Callable[[DifferentiatingLevel], bool]

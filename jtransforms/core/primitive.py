@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
+from jtransforms.base.dtypes import is_inexact
+from jtransforms.base.types import Shape, Value
 from jtransforms.core import constants
-from jtransforms.core.dtypes import is_inexact
-from jtransforms.core.meshes import on_any_mesh
 from jtransforms.core.state import Level, state
-from jtransforms.core.types import Shape, Value
 from jtransforms.xla.compile import Compiled
+from jtransforms.xla.meshes import on_any_mesh
 from jtransforms.xla.tracing import is_tracing
 
 #: The library's own primitives, by name.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from jtransforms.base.types import Value
 from jtransforms.core import values
 from jtransforms.core.batching import BatchedTensor, Pair, VmapLevel, raise_escaped
 from jtransforms.core.primitive import Primitive, Wrapper, shed
 from jtransforms.core.state import state
-from jtransforms.core.types import Value
 
 
 class _LevelOp(Primitive):

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias
 import jax
 from jax.extend.core import find_top_trace, set_current_trace
 
-from jtransforms.core.atomic import lock
-from jtransforms.core.types import Value
+from jtransforms.base.atomic import lock
+from jtransforms.base.types import Value
 
 if TYPE_CHECKING:
-    from jtransforms.core.layout import Layout
     from jtransforms.core.primitive import Primitive
-    from jtransforms.core.storage import Storage
+    from jtransforms.tensors.layout import Layout
+    from jtransforms.tensors.storage import Storage
 
 _serials = itertools.count(1)
 

@@ -8,9 +8,9 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
+from jtransforms.base.types import Value
 from jtransforms.core import donation
 from jtransforms.core.derivatives import Pullback
-from jtransforms.core.types import Value
 from jtransforms.core.values import accumulate
 
 #: `backward(saved, cotangents)` gives a cotangent for each input, with `None` for zero.

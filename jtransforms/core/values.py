@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtransforms.core.dtypes import working_type
+from jtransforms.base.dtypes import working_type
+from jtransforms.base.types import Shape, Value
 from jtransforms.core.primitive import Primitive, primitive
-from jtransforms.core.types import Shape, Value
 
 #: How many values one kernel joins.
 MOST_JOINED = 32

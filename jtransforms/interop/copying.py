@@ -8,13 +8,14 @@ from typing import Any
 
 import jax
 
-from jtransforms.core import access, history, trees
-from jtransforms.core.operator import attach
+from jtransforms.core import history
 from jtransforms.core.primitive import unshared
-from jtransforms.core.pytree import pending_leaf
 from jtransforms.core.state import state
-from jtransforms.core.storage import Gate, Storage
-from jtransforms.core.tensor import Tensor, handle
+from jtransforms.dispatch.operator import attach
+from jtransforms.tensors import access, trees
+from jtransforms.tensors.pytree import pending_leaf
+from jtransforms.tensors.storage import Gate, Storage
+from jtransforms.tensors.tensor import Tensor, handle
 from jtransforms.xla.tracing import trace_state
 
 

@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtransforms.core import access, checks, devices, history
-from jtransforms.core.operator import operator
-from jtransforms.core.pytree import refuse_live
-from jtransforms.core.tags import HOST
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.ops.creation import tensor
+from jtransforms.core import checks, history
+from jtransforms.dispatch.operator import operator
+from jtransforms.dispatch.tags import HOST
+from jtransforms.ops.basics.creation import tensor
+from jtransforms.tensors import access, devices
+from jtransforms.tensors.pytree import refuse_live
+from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import x64
 
 __all__ = ["from_dlpack"]

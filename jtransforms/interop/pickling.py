@@ -11,14 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from jtransforms.core import access, checks, convert, dtypes, history, viewing, views
-from jtransforms.core.dtypes import DType
-from jtransforms.core.layout import Layout
-from jtransforms.core.operator import attach
-from jtransforms.core.pytree import refuse_live
-from jtransforms.core.storage import Storage
-from jtransforms.core.tensor import Tensor, handle, wrap
-from jtransforms.core.types import Shape
+from jtransforms.base import dtypes
+from jtransforms.base.dtypes import DType
+from jtransforms.base.types import Shape
+from jtransforms.core import checks, history
+from jtransforms.dispatch.operator import attach
+from jtransforms.tensors import access, convert, viewing
+from jtransforms.tensors.layout import Layout
+from jtransforms.tensors.pytree import refuse_live
+from jtransforms.tensors.storage import Storage
+from jtransforms.tensors.tensor import Tensor, handle, wrap
+from jtransforms.tensors.views import kinds as views
 
 FORMAT_VERSION = 1
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jtransforms.core.errors import api_boundary
-from jtransforms.core.operator import attach
-from jtransforms.core.tensor import Tensor
+from jtransforms.dispatch.operator import attach
+from jtransforms.tensors.tensor import Tensor
 
 #: The method of the right operand for each ufunc behind one of Python's operators.
 _REFLECTED = {

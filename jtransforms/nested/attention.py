@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jtransforms.core import dtypes, shapes
-from jtransforms.core.apply import apply_many, copied
-from jtransforms.core.layout import preserved_strides
+from jtransforms.base import dtypes, shapes
+from jtransforms.dispatch.apply import apply_many, copied
 from jtransforms.nested.base import Call, handles
 from jtransforms.nested.blocks import block_pairs_p
 from jtransforms.nested.construction import from_dense, to_jagged
@@ -15,10 +14,11 @@ from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.mapping import broadcast_by_component, nested_like
 from jtransforms.nested.pointwise import in_layout_of
 from jtransforms.nested.terms import Running, Weights
-from jtransforms.ops.choosing import where
 from jtransforms.ops.nn.common import floating
 from jtransforms.ops.nn.dropout import check_rate
+from jtransforms.ops.pointwise.choosing import where
 from jtransforms.ops.random.sampling import randint
+from jtransforms.tensors.layout import preserved_strides
 
 
 def _describe(x: Any) -> str:

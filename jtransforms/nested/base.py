@@ -7,11 +7,11 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
-from jtransforms.core import devices
-from jtransforms.core.dtypes import DType
-from jtransforms.core.operator import Operator
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Shape, Value
+from jtransforms.base.dtypes import DType
+from jtransforms.base.types import Shape, Value
+from jtransforms.dispatch.operator import Operator
+from jtransforms.tensors import devices
+from jtransforms.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     from jtransforms.nested.tables import Table

@@ -14,10 +14,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jtransforms.base.subsets import Mask, chosen, spread
+from jtransforms.base.types import Value
 from jtransforms.core.primitive import primitive
-from jtransforms.core.types import Value
 from jtransforms.nested.terms import KEYS, QUERIES, Pulled, Pushed, Running, Term
-from jtransforms.xla.subsets import Mask, chosen, spread
 
 #: The starts and the lengths of the queries, then those of the keys, come before the arrays.
 TABLES = 4

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jtransforms.core import access, convert, viewing
-from jtransforms.core.devices import moved_to
-from jtransforms.core.dtypes import DType
-from jtransforms.core.layout import dense_layout, memory_order
+from jtransforms.base.dtypes import DType
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import state
-from jtransforms.core.storage import Storage
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.ops.joining import cat
+from jtransforms.ops.arranging.joining import cat
+from jtransforms.tensors import access, convert, viewing
+from jtransforms.tensors.devices import moved_to
+from jtransforms.tensors.layout import dense_layout, memory_order
+from jtransforms.tensors.storage import Storage
+from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import is_tracing
 
 Array = np.ndarray[Any, Any]

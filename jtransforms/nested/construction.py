@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from jtransforms.core import access, checks, convert, devices, dtypes, shapes, values, viewing
-from jtransforms.core.dtypes import DType
+from jtransforms.base import dtypes, shapes
+from jtransforms.base.dtypes import DType
+from jtransforms.base.types import Shape, Value
+from jtransforms.core import checks, values
 from jtransforms.core.errors import api_boundary
-from jtransforms.core.layout import extent
 from jtransforms.core.primitive import is_concrete
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Shape, Value
 from jtransforms.nested import buffers, jagged, tables
 from jtransforms.nested.base import NestedTensor
 from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.rows import NOWHERE, Rows, running_total
 from jtransforms.nested.strided import Geometry, StridedTensor, viewing_all
 from jtransforms.nested.tables import check_components, derive
+from jtransforms.tensors import access, convert, devices, viewing
+from jtransforms.tensors.layout import extent
+from jtransforms.tensors.tensor import Tensor, wrap
 
 Layout = devices.layout
 

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from jtransforms.core import access, checks, convert, dtypes, shapes, viewing
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Value
+from jtransforms.base import dtypes, shapes
+from jtransforms.base.types import Value
+from jtransforms.core import checks
 from jtransforms.nested import jagged, tables
 from jtransforms.nested.base import Call, handles
 from jtransforms.nested.jagged import JaggedTensor, gathered
 from jtransforms.nested.rows import NOWHERE, Rows, put_rows, take_rows
 from jtransforms.nested.strided import Geometry, StridedTensor, viewing_all
 from jtransforms.nested.tables import derive
+from jtransforms.tensors import access, convert, viewing
+from jtransforms.tensors.tensor import Tensor
 
 _ALL = slice(None)
 

@@ -7,19 +7,21 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jtransforms.core import access, checks, devices, shapes, viewing
-from jtransforms.core.layout import dense_strides, extent
+from jtransforms.base import shapes
+from jtransforms.base.types import Shape, Size, Value
+from jtransforms.core import checks
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import state
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Shape, Size, Value
 from jtransforms.nested import tables
 from jtransforms.nested.base import NestedTensor
 from jtransforms.nested.buffers import grow
 from jtransforms.nested.rows import NOWHERE, Rows, capacity_for, put_rows, take_rows
 from jtransforms.nested.tables import Table, derive
-from jtransforms.ops.masking import choose
-from jtransforms.ops.nn.padding import pad
+from jtransforms.ops.indexing.masking import choose
+from jtransforms.ops.spatial.padding import pad
+from jtransforms.tensors import access, devices, viewing
+from jtransforms.tensors.layout import dense_strides, extent
+from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import is_tracing
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core.dtypes import is_inexact
+from jtransforms.base.dtypes import is_inexact
 from jtransforms.core.primitive import primitive
 from jtransforms.core.values import tangent_follows
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jtransforms.core import dtypes
-from jtransforms.core.operator import operator_of
-from jtransforms.core.tensor import Tensor
+from jtransforms.base import dtypes
+from jtransforms.dispatch.operator import operator_of
 from jtransforms.nested.base import Call, handles
 from jtransforms.nested.construction import as_nested_tensor, to_jagged
 from jtransforms.nested.jagged import JaggedTensor, RaggedSize
@@ -17,7 +16,8 @@ from jtransforms.nested.projection import projected
 from jtransforms.nested.rows import Rows, may_be_tracked, repeat_rows, running_total
 from jtransforms.nested.strided import StridedTensor
 from jtransforms.nested.tables import derive
-from jtransforms.ops.products import matmul
+from jtransforms.ops.products.matrices import matmul
+from jtransforms.tensors.tensor import Tensor
 
 #: Up to this many elements, a matrix for each row costs less than a program for each length.
 _SMALL_MATRIX = 4096

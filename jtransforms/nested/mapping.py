@@ -9,9 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jtransforms.core import access, trees
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Value
+from jtransforms.base.types import Value
 from jtransforms.nested import tables
 from jtransforms.nested.base import Call, NestedTensor, each_result
 from jtransforms.nested.construction import as_nested_tensor, from_dense
@@ -19,7 +17,9 @@ from jtransforms.nested.jagged import JaggedTensor, gathered
 from jtransforms.nested.rows import running_total, take_rows
 from jtransforms.nested.strided import Geometry, StridedTensor
 from jtransforms.nested.tables import Table
-from jtransforms.ops.joining import cat
+from jtransforms.ops.arranging.joining import cat
+from jtransforms.tensors import access, trees
+from jtransforms.tensors.tensor import Tensor
 from jtransforms.transforms.chunking import Rehearsal, Run
 from jtransforms.transforms.vmap import vmap
 

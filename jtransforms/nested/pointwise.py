@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jtransforms.core import access, checks, devices, dtypes
-from jtransforms.core.tensor import Tensor
+from jtransforms.base import dtypes
+from jtransforms.core import checks
 from jtransforms.nested import tables
 from jtransforms.nested.base import Call, NestedTensor, each_result, handles
 from jtransforms.nested.construction import to_jagged, to_strided
@@ -14,6 +14,8 @@ from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.mapping import broadcast_by_component, nested_like, with_batch
 from jtransforms.nested.rows import may_be_tracked, repeat_rows
 from jtransforms.nested.strided import StridedTensor
+from jtransforms.tensors import access, devices
+from jtransforms.tensors.tensor import Tensor
 
 _FORMATS = (None, devices.memory_format.preserve_format, devices.memory_format.contiguous_format)
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import jax
 
-from jtransforms.core import dtypes, values
-from jtransforms.core.apply import apply
+from jtransforms.base import dtypes
+from jtransforms.base.types import Value
+from jtransforms.core import values
 from jtransforms.core.primitive import primitive
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Value
-from jtransforms.ops.contraction import contract_p
+from jtransforms.dispatch.apply import apply
+from jtransforms.ops.products.contraction import contract_p
+from jtransforms.tensors.tensor import Tensor
 
 #: `contract_p`'s arguments for a product of two matrices.
 MATRIX_PRODUCT = {"summed": ((1,), (0,)), "batch": ((), ())}

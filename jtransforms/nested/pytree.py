@@ -9,13 +9,13 @@ from typing import Any
 
 import jax
 
-from jtransforms.core import access
-from jtransforms.core.pytree import pending_leaf
-from jtransforms.core.tensor import Tensor
 from jtransforms.nested import tables
 from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.rows import Rows
 from jtransforms.nested.strided import StridedTensor
+from jtransforms.tensors import access
+from jtransforms.tensors.pytree import pending_leaf
+from jtransforms.tensors.tensor import Tensor
 
 
 def _flatten(nested: JaggedTensor) -> tuple[tuple[Any, ...], Any]:

@@ -6,10 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jtransforms.core import dtypes, shapes
-from jtransforms.core.operator import OPERATORS
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Shape
+from jtransforms.base import dtypes, shapes
+from jtransforms.base.types import Shape
+from jtransforms.dispatch.operator import OPERATORS
 from jtransforms.nested.base import Call, each_result, handles
 from jtransforms.nested.construction import to_strided
 from jtransforms.nested.jagged import JaggedTensor
@@ -17,8 +16,9 @@ from jtransforms.nested.mapping import by_component, nested_like
 from jtransforms.nested.pointwise import as_jagged, in_layout_of, is_packable
 from jtransforms.nested.rows import NOWHERE
 from jtransforms.nested.segments import Segments
-from jtransforms.ops.choosing import where
-from jtransforms.ops.masking import lined_up
+from jtransforms.ops.indexing.masking import lined_up
+from jtransforms.ops.pointwise.choosing import where
+from jtransforms.tensors.tensor import Tensor, wrap
 
 #: `reduce(call, segments, x)` gives one result or several, as `Segments` shapes them.
 Reducer = Callable[[Call, Segments, Tensor], Any]

@@ -13,17 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from jtransforms.core import access, dtypes, history
-from jtransforms.core.apply import apply, copied
-from jtransforms.core.layout import preserved_strides
-from jtransforms.core.operator import Operand
+from jtransforms.base import dtypes
+from jtransforms.base.types import Value
+from jtransforms.core import history
 from jtransforms.core.primitive import is_concrete
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Value
+from jtransforms.dispatch.apply import apply, copied
+from jtransforms.dispatch.operator import Operand
 from jtransforms.nested import tables
 from jtransforms.nested.kernels import put_rows_p, repeat_rows_p, take_rows_p
 from jtransforms.nested.tables import Table, derive
-from jtransforms.ops.masking import choose, lined_up
+from jtransforms.ops.indexing.masking import choose, lined_up
+from jtransforms.tensors import access
+from jtransforms.tensors.layout import preserved_strides
+from jtransforms.tensors.tensor import Tensor, wrap
 
 #: As the index of a row, it reads zeros and drops a write.
 NOWHERE = 2**31 - 1

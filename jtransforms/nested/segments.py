@@ -6,20 +6,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jtransforms.core import dtypes
-from jtransforms.core.apply import apply
-from jtransforms.core.devices import memory_format
-from jtransforms.core.dtypes import DType
-from jtransforms.core.operator import Operand
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Value
+from jtransforms.base import dtypes
+from jtransforms.base.dtypes import DType
+from jtransforms.base.types import Value
+from jtransforms.dispatch.apply import apply
+from jtransforms.dispatch.operator import Operand
 from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.kernels import reduce_rows_p, scan_rows_p
 from jtransforms.nested.rows import NOWHERE, repeat_rows, take_rows
 from jtransforms.nested.tables import derive
-from jtransforms.ops.choosing import where
-from jtransforms.ops.masking import lined_up
-from jtransforms.ops.type_info import finfo, iinfo
+from jtransforms.ops.basics.type_info import finfo, iinfo
+from jtransforms.ops.indexing.masking import lined_up
+from jtransforms.ops.pointwise.choosing import where
+from jtransforms.tensors.devices import memory_format
+from jtransforms.tensors.tensor import Tensor, wrap
 
 
 def _last_rows(xp: Any, starts: Any, sizes: Any) -> Any:

@@ -6,11 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jtransforms.core import shapes
-from jtransforms.core.apply import result_type
-from jtransforms.core.layout import view_strides
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Shape
+from jtransforms.base import shapes
+from jtransforms.base.types import Shape
+from jtransforms.dispatch.apply import result_type
 from jtransforms.nested.base import Call, handles
 from jtransforms.nested.construction import as_nested_tensor
 from jtransforms.nested.indexing import slice_batch, subscript
@@ -18,9 +16,11 @@ from jtransforms.nested.jagged import JaggedTensor, RaggedSize, gathered
 from jtransforms.nested.rows import Rows
 from jtransforms.nested.strided import StridedTensor, viewing_all
 from jtransforms.nested.tables import derive
-from jtransforms.ops.creation import zeros_like
-from jtransforms.ops.joining import cat
-from jtransforms.ops.reinterpret import is_dtype
+from jtransforms.ops.arranging.joining import cat
+from jtransforms.ops.basics.creation import zeros_like
+from jtransforms.ops.views.reinterpret import is_dtype
+from jtransforms.tensors.layout import view_strides
+from jtransforms.tensors.tensor import Tensor
 
 
 def _each_view(x: Any, view: Callable[[Tensor], Tensor], rank: int) -> StridedTensor:

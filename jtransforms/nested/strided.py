@@ -10,17 +10,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jtransforms.core import access, devices, shapes, viewing
-from jtransforms.core.apply import apply
-from jtransforms.core.layout import dense_strides, extent, is_packed, overlaps_itself, positions
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Shape, Value
+from jtransforms.base import shapes
+from jtransforms.base.types import Shape, Value
+from jtransforms.dispatch.apply import apply
 from jtransforms.nested import tables
 from jtransforms.nested.base import NestedTensor
 from jtransforms.nested.kernels import put_rows_p
 from jtransforms.nested.rows import NOWHERE, put_rows, take_rows
 from jtransforms.nested.tables import Table
-from jtransforms.ops.masking import choose
+from jtransforms.ops.indexing.masking import choose
+from jtransforms.tensors import access, devices, viewing
+from jtransforms.tensors.layout import dense_strides, extent, is_packed, overlaps_itself, positions
+from jtransforms.tensors.tensor import Tensor, wrap
 
 
 @dataclass(frozen=True)

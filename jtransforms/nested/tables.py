@@ -15,9 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from jtransforms.core import checks, convert, dtypes, guards
+from jtransforms.base import dtypes
+from jtransforms.base.types import Value
+from jtransforms.core import checks
 from jtransforms.core.primitive import Primitive, is_concrete
-from jtransforms.core.types import Value
+from jtransforms.tensors import convert, guards
 
 #: `formula(xp, *tables, *sizes)` gives one integer or Boolean array.
 Formula = Callable[..., Any]

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jtransforms.ops.contraction import precision
-from jtransforms.xla.subsets import Mask, chosen, merged
+from jtransforms.base.subsets import Mask, chosen, merged
+from jtransforms.ops.products.contraction import precision
 
 #: Whose rows an array has: the queries' or the keys'.
 QUERIES, KEYS = 0, 1

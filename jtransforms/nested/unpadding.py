@@ -6,9 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jtransforms.core import access, dtypes, shapes
+from jtransforms.base import dtypes, shapes
 from jtransforms.core.errors import api_boundary
-from jtransforms.core.tensor import Tensor
 from jtransforms.nested import tables
 from jtransforms.nested.base import NestedTensor
 from jtransforms.nested.construction import Layout, dense_argument, integer_table, wants_jagged
@@ -16,6 +15,8 @@ from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.rows import NOWHERE, Rows, take_rows
 from jtransforms.nested.strided import viewing_all
 from jtransforms.nested.tables import check_components, derive
+from jtransforms.tensors import access
+from jtransforms.tensors.tensor import Tensor
 
 
 def _broadcast(xp: Any, entries: Any, count: int) -> Any:

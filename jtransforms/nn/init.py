@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from jtransforms.core.errors import warn
-from jtransforms.core.tensor import Tensor
 from jtransforms.ops.linalg.factorizations import qr
 from jtransforms.ops.random.generator import Generator
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "calculate_gain", "constant_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_",

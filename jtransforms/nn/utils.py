@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 
-from jtransforms.core.tensor import Tensor
-from jtransforms.ops.creation import zeros
-from jtransforms.ops.joining import cat, stack
-from jtransforms.ops.nn.padding import pad
+from jtransforms.ops.arranging.joining import cat, stack
+from jtransforms.ops.basics.creation import zeros
+from jtransforms.ops.spatial.padding import pad
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "get_total_norm", "pad_sequence", "parameters_to_vector", "unpad_sequence",

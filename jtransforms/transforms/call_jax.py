@@ -13,13 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jtransforms.core import access, checks, convert, dtypes, history, trees, values
+from jtransforms.base import dtypes
+from jtransforms.base.subsets import Mask, chosen, merged, spread
+from jtransforms.base.types import Spec, Value
+from jtransforms.core import checks, history, values
 from jtransforms.core.autodiff import GradLevel, JvpLevel
 from jtransforms.core.batching import VmapLevel
-from jtransforms.core.devices import at_home, home_of
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
-from jtransforms.core.meshes import varying_alike
 from jtransforms.core.primitive import (
     Wrapper,
     has_derivative,
@@ -28,11 +29,12 @@ from jtransforms.core.primitive import (
     top_level,
     unshared,
 )
-from jtransforms.core.pytree import LiveLeaf
 from jtransforms.core.tape import Node
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Spec, Value
-from jtransforms.xla.subsets import Mask, chosen, merged, spread
+from jtransforms.tensors import access, convert, trees
+from jtransforms.tensors.devices import at_home, home_of
+from jtransforms.tensors.pytree import LiveLeaf
+from jtransforms.tensors.tensor import Tensor, wrap
+from jtransforms.xla.meshes import varying_alike
 
 #: A JAX function from a list of arrays to a list of arrays.
 Flat = Callable[[Sequence[Value]], Sequence[Value]]

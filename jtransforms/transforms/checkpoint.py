@@ -8,16 +8,16 @@ from typing import Any
 
 import jax
 
+from jtransforms.base.types import Value
 from jtransforms.core.autodiff import GradLevel
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.state import state
 from jtransforms.core.tape import Backward
-from jtransforms.core.types import Value
-from jtransforms.transforms.staging import calls
-from jtransforms.transforms.staging.encoding import Encoder
-from jtransforms.transforms.staging.inputs import Inputs
-from jtransforms.transforms.staging.packing import Packer, can_stage, components, unpack
-from jtransforms.transforms.staging.program import Program
+from jtransforms.staging import calls
+from jtransforms.staging.encoding import Encoder
+from jtransforms.staging.inputs import Inputs
+from jtransforms.staging.packing import Packer, can_stage, components, unpack
+from jtransforms.staging.program import Program
 from jtransforms.xla.tracing import x64
 
 

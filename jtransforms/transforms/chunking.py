@@ -7,18 +7,20 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jtransforms.core import access, trees, values, views
+from jtransforms.base.types import Value
+from jtransforms.core import values
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.state import state
-from jtransforms.core.storage import Storage
-from jtransforms.core.tensor import Tensor, handle, wrap
-from jtransforms.core.types import Value
-from jtransforms.core.view_kernels import Cut
-from jtransforms.core.viewing import view_of
-from jtransforms.transforms.staging import regions
-from jtransforms.transforms.staging.bodies import Values
-from jtransforms.transforms.staging.loops import Schedule, loop
-from jtransforms.transforms.staging.regions import Region
+from jtransforms.staging import regions
+from jtransforms.staging.bodies import Values
+from jtransforms.staging.loops import Schedule, loop
+from jtransforms.staging.regions import Region
+from jtransforms.tensors import access, trees
+from jtransforms.tensors.storage import Storage
+from jtransforms.tensors.tensor import Tensor, handle, wrap
+from jtransforms.tensors.viewing import view_of
+from jtransforms.tensors.views import kinds as views
+from jtransforms.tensors.views.kernels import Cut
 from jtransforms.xla.tracing import is_tracing
 
 #: A mapped function's flat results, the batch dimension of each (or `None`), and their structure.

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jtransforms.core import access, checks, conditions, convert, history, trees, values
+from jtransforms.base.shapes import wrap_dim
+from jtransforms.base.types import Value
+from jtransforms.core import checks, conditions, history, values
 from jtransforms.core.batching import is_batched
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.primitive import innermost, unshared
-from jtransforms.core.shapes import wrap_dim
-from jtransforms.core.tensor import wrap
-from jtransforms.core.types import Value
-from jtransforms.transforms.staging.bodies import Values
-from jtransforms.transforms.staging.branches import branch
-from jtransforms.transforms.staging.loops import GO, Schedule, loop
+from jtransforms.staging.bodies import Values
+from jtransforms.staging.branches import branch
+from jtransforms.staging.loops import GO, Schedule, loop
+from jtransforms.tensors import access, convert, trees
+from jtransforms.tensors.tensor import wrap
 
 
 def _predicate(name: str, predicate: Any) -> Value:

@@ -7,17 +7,18 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
-from jtransforms.core import access, convert, history, trees, viewing
+from jtransforms.base.types import Spec, Value
+from jtransforms.core import history
 from jtransforms.core.batching import VmapLevel
 from jtransforms.core.custom_rule import Output, with_rule
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
-from jtransforms.core.layout import preserved_strides
 from jtransforms.core.primitive import has_derivative, shed, top_level
 from jtransforms.core.rebatch import add_batch
 from jtransforms.core.state import state
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Spec, Value
+from jtransforms.tensors import access, convert, trees, viewing
+from jtransforms.tensors.layout import preserved_strides
+from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.transforms.function_context import (
     FunctionCtx,
     Leaf,

@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtransforms.core import access, convert, dtypes, history, trees, viewing
-from jtransforms.core.apply import evaluate
+from jtransforms.base import dtypes
+from jtransforms.base.types import NUMBER_TYPES, Value
+from jtransforms.core import history
 from jtransforms.core.errors import api_boundary
-from jtransforms.core.layout import Layout, dense_layout
 from jtransforms.core.primitive import Primitive
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import NUMBER_TYPES, Value
-from jtransforms.core.views import View
+from jtransforms.dispatch.apply import evaluate
+from jtransforms.tensors import access, convert, trees, viewing
+from jtransforms.tensors.layout import Layout, dense_layout
+from jtransforms.tensors.tensor import Tensor, wrap
+from jtransforms.tensors.views.kinds import View
 from jtransforms.xla.tracing import x64
 
 Kernel = Callable[..., Any]

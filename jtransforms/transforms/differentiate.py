@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jtransforms.core import access, convert, dtypes, trees, viewing
+from jtransforms.base import dtypes
+from jtransforms.base.types import Value
 from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel
-from jtransforms.core.guards import may_intersect
-from jtransforms.core.layout import Layout, overlaps_itself
 from jtransforms.core.primitive import shed
-from jtransforms.core.storage import Storage, all_or_none
-from jtransforms.core.tensor import Tensor, handle, wrap
-from jtransforms.core.types import Value
+from jtransforms.tensors import access, convert, trees, viewing
+from jtransforms.tensors.guards import may_intersect
+from jtransforms.tensors.layout import Layout, overlaps_itself
+from jtransforms.tensors.storage import Storage, all_or_none
+from jtransforms.tensors.tensor import Tensor, handle, wrap
 
 Argnums = int | tuple[int, ...]
 

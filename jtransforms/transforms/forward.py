@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jtransforms.core import trees, values
+from jtransforms.core import values
 from jtransforms.core.autodiff import JvpLevel
 from jtransforms.core.errors import api_boundary
-from jtransforms.core.tensor import Tensor, wrap
+from jtransforms.tensors import trees
+from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.transforms import differentiate
 from jtransforms.transforms.differentiate import Outcome
 

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import jax
 
-from jtransforms.core import access, convert, history, trees, values
+from jtransforms.base.subsets import Mask
+from jtransforms.base.types import Spec, Value
+from jtransforms.core import history, values
 from jtransforms.core.custom_rule import Values, with_rule
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import has_derivative
-from jtransforms.core.storage import Storage
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Spec, Value
-from jtransforms.xla.subsets import Mask
+from jtransforms.tensors import access, convert, trees
+from jtransforms.tensors.storage import Storage
+from jtransforms.tensors.tensor import Tensor, wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
 

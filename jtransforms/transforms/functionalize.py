@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jtransforms.core import access, convert, dtypes, trees
+from jtransforms.base import dtypes
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.primitive import Wrapper
 from jtransforms.core.state import state
-from jtransforms.core.tensor import Tensor
+from jtransforms.tensors import access, convert, trees
+from jtransforms.tensors.tensor import Tensor
 
 _REMOVABLE = ("mutations", "mutations_and_views")
 

@@ -11,12 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import access, trees, values
+from jtransforms.base.types import Shape, Value
+from jtransforms.core import values
 from jtransforms.core.errors import api_boundary
-from jtransforms.core.layout import Layout
 from jtransforms.core.primitive import Primitive
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Shape, Value
+from jtransforms.tensors import access, trees
+from jtransforms.tensors.layout import Layout
+from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.transforms import differentiate
 from jtransforms.transforms.differentiate import Argnums
 from jtransforms.transforms.forward import push

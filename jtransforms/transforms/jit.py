@@ -6,16 +6,16 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
-from jtransforms.core import trees
 from jtransforms.core.errors import api_boundary, warn
 from jtransforms.core.state import state
-from jtransforms.transforms.staging import calls
-from jtransforms.transforms.staging.direct import DirectCalls
-from jtransforms.transforms.staging.encoding import Decoder, Encoder, Form
-from jtransforms.transforms.staging.inputs import Inputs
-from jtransforms.transforms.staging.mirroring import mirrored
-from jtransforms.transforms.staging.packing import can_stage
-from jtransforms.transforms.staging.program import Program, Programs
+from jtransforms.staging import calls
+from jtransforms.staging.direct import DirectCalls
+from jtransforms.staging.encoding import Decoder, Encoder, Form
+from jtransforms.staging.inputs import Inputs
+from jtransforms.staging.mirroring import mirrored
+from jtransforms.staging.packing import can_stage
+from jtransforms.staging.program import Program, Programs
+from jtransforms.tensors import trees
 from jtransforms.transforms.vmap import name_of
 from jtransforms.xla.tracing import EAGER, trace_state
 

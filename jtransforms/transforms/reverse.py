@@ -6,16 +6,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jtransforms.core import access, history, trees, values
+from jtransforms.base.types import Spec, Value
+from jtransforms.core import history, values
 from jtransforms.core.autodiff import GradLevel
-from jtransforms.core.devices import at_home, full_at
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import innermost, unshared
 from jtransforms.core.state import state
 from jtransforms.core.tape import Node, backpropagate
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Spec, Value
+from jtransforms.tensors import access, trees
+from jtransforms.tensors.devices import at_home, full_at
+from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.transforms import differentiate
 from jtransforms.transforms.differentiate import Argnums
 

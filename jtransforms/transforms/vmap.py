@@ -7,16 +7,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jtransforms.core import access, convert, devices, trees, values, viewing, views
-from jtransforms.core import chain as chains
+from jtransforms.base.types import Value
+from jtransforms.core import values
 from jtransforms.core.batching import VmapLevel, is_batched
 from jtransforms.core.errors import api_boundary
-from jtransforms.core.lifting import without_batch
-from jtransforms.core.meshes import has_many_devices
 from jtransforms.core.rebatch import remove_batch
-from jtransforms.core.tensor import Tensor, handle, wrap
-from jtransforms.core.types import Value
+from jtransforms.tensors import access, convert, devices, trees, viewing
+from jtransforms.tensors.tensor import Tensor, handle, wrap
+from jtransforms.tensors.views import chain as chains
+from jtransforms.tensors.views import kinds as views
+from jtransforms.tensors.views.lifting import without_batch
 from jtransforms.transforms.chunking import Entangled, Stacked, in_chunks
+from jtransforms.xla.meshes import has_many_devices
 
 RANDOMNESS = ("error", "same", "different")
 

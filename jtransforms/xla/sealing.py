@@ -20,10 +20,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
+from jtransforms.base.subsets import chosen, merged, spread
 from jtransforms.xla import cpu, steps
 from jtransforms.xla.arithmetic import Arithmetic
 from jtransforms.xla.steps import Node, Step
-from jtransforms.xla.subsets import chosen, merged, spread
 from jtransforms.xla.tracing import claim_trace, x64
 
 

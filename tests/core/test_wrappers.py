@@ -2,8 +2,8 @@ import jax
 import pytest
 
 import jtransforms as jt
-from jtransforms.core.access import read
 from jtransforms.core.primitive import shed, wrappers
+from jtransforms.tensors.access import read
 
 
 def test_wrappers_nest_by_level_and_are_pytrees():

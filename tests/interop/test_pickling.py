@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jtransforms as jt
-from jtransforms.core.operator import OPERATORS
+from jtransforms.dispatch.operator import OPERATORS
 from support import assert_close, normal
 
 

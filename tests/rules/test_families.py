@@ -8,8 +8,8 @@ import pytest
 
 import jtransforms as jt
 from jtransforms import rules
-from jtransforms.core.apply import apply
 from jtransforms.core.primitive import Primitive
+from jtransforms.dispatch.apply import apply
 from support import assert_close, normal
 
 optional = lambda op: rules.optional_bdim(op, feature_rank=1)

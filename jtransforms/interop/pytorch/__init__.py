@@ -6,11 +6,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jtransforms.core import convert
 from jtransforms.core.errors import api_boundary
-from jtransforms.core.tensor import Tensor
-from jtransforms.ops.joining import stack
+from jtransforms.ops.arranging.joining import stack
 from jtransforms.ops.random.generator import AFTER_SEEDING
+from jtransforms.tensors import convert
+from jtransforms.tensors.tensor import Tensor
 
 
 def _is_torch(thing: Any, *path: str) -> bool:

@@ -17,16 +17,17 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from jtransforms.core import access, checks, convert, values
+from jtransforms.base.types import Value
+from jtransforms.core import checks, values
 from jtransforms.core.batching import is_batched, last_example
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import state
-from jtransforms.core.storage import Storage
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Value
 from jtransforms.interop.pytorch import containers, mirrors
 from jtransforms.interop.pytorch.running import lock
 from jtransforms.interop.pytorch.tensors import Leftover, Proxy, borrowed, is_plain
+from jtransforms.tensors import access, convert
+from jtransforms.tensors.storage import Storage
+from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import is_tracing
 
 _SEQUENCES = (list, collections.deque)

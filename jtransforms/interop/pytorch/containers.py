@@ -13,8 +13,8 @@ import jax
 import numpy as np
 import torch
 
-from jtransforms.core import trees
-from jtransforms.core.tensor import Tensor
+from jtransforms.tensors import trees
+from jtransforms.tensors.tensor import Tensor
 
 ARRAYS = (Tensor, torch.Tensor, jax.Array, np.ndarray)
 

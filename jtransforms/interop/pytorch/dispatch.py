@@ -13,11 +13,10 @@ import torch
 from torch._ops import OpOverloadPacket
 from torch.overrides import TorchFunctionMode, redispatch_function, resolve_name
 
-from jtransforms.core import atomic, devices
-from jtransforms.core.dtypes import DType
+from jtransforms.base import atomic
+from jtransforms.base.dtypes import DType
+from jtransforms.base.types import Size
 from jtransforms.core.grad_mode import grad_mode
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Size
 from jtransforms.interop.pytorch.mirrors import to_torch
 from jtransforms.interop.pytorch.substitutes import SUBSTITUTES
 from jtransforms.interop.pytorch.tensors import (
@@ -30,6 +29,8 @@ from jtransforms.interop.pytorch.tensors import (
     torch_dtype,
     unsupported,
 )
+from jtransforms.tensors import devices
+from jtransforms.tensors.tensor import Tensor
 from jtransforms.xla.tracing import is_tracing
 
 _NAMESPACES = ("", ".nn.functional", ".linalg", ".fft", ".special")

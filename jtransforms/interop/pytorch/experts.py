@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from jtransforms.core import access, checks
-from jtransforms.core.tensor import Tensor
+from jtransforms.core import checks
 from jtransforms.interop.pytorch.tensors import unsupported
-from jtransforms.ops.joining import cat
-from jtransforms.ops.ranges import arange
-from jtransforms.ops.searching import searchsorted
+from jtransforms.ops.arranging.joining import cat
+from jtransforms.ops.basics.ranges import arange
+from jtransforms.ops.reductions.searching import searchsorted
+from jtransforms.tensors import access
+from jtransforms.tensors.tensor import Tensor
 
 
 def grouped_mm(

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from jtransforms.core import atomic, convert, dtypes
-from jtransforms.core.layout import dense_layout
-from jtransforms.core.storage import Storage
-from jtransforms.core.tensor import Tensor, handle, wrap
-from jtransforms.core.types import Value
-from jtransforms.transforms.staging import regions
+from jtransforms.base import atomic, dtypes
+from jtransforms.base.types import Value
+from jtransforms.staging import regions
+from jtransforms.tensors import convert
+from jtransforms.tensors.layout import dense_layout
+from jtransforms.tensors.storage import Storage
+from jtransforms.tensors.tensor import Tensor, handle, wrap
 
 
 def plainly(action: Any, *args: Any) -> Any:

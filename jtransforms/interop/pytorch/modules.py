@@ -14,12 +14,11 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from jtransforms.core import access, atomic, convert, history
+from jtransforms.base import atomic
+from jtransforms.core import history
 from jtransforms.core.donation import is_large
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import state
-from jtransforms.core.storage import undoing
-from jtransforms.core.tensor import Tensor
 from jtransforms.interop.pytorch import containers, internals
 from jtransforms.interop.pytorch.attributes import Settings, Snapshot
 from jtransforms.interop.pytorch.mirrors import check_initialized
@@ -30,7 +29,10 @@ from jtransforms.interop.pytorch.tensors import (
     converted,
     is_trainable,
 )
-from jtransforms.transforms.staging import regions
+from jtransforms.staging import regions
+from jtransforms.tensors import access, convert
+from jtransforms.tensors.storage import undoing
+from jtransforms.tensors.tensor import Tensor
 
 _TABLES = ("_parameters", "_buffers")
 #: Under this name, the wrapper that `torch.compile` returns holds the module.

@@ -12,7 +12,7 @@ import torch
 from torch._functorch import apis
 from torch.nn.modules import transformer
 
-from jtransforms.core import atomic, dtypes
+from jtransforms.base import atomic, dtypes
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import state
 from jtransforms.interop.pytorch import seeding

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from jtransforms.core import atomic
+from jtransforms.base import atomic
 from jtransforms.interop.pytorch.mirrors import plainly
 from jtransforms.ops.random import generator
-from jtransforms.transforms.staging import regions
+from jtransforms.staging import regions
 
 
 class _Link:

@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from jtransforms.core import access, checks, dtypes, trees
-from jtransforms.core.convert import to_tensor
-from jtransforms.core.tensor import Tensor
+from jtransforms.base import dtypes
+from jtransforms.core import checks
 from jtransforms.interop.pytorch.experts import grouped_mm
 from jtransforms.interop.pytorch.tensors import torch_dtype, unsupported
 from jtransforms.nn.utils import pad_sequence
-from jtransforms.ops.joining import cat
+from jtransforms.ops.arranging.joining import cat
+from jtransforms.ops.basics.ranges import arange
 from jtransforms.ops.nn import recurrent
 from jtransforms.ops.random import samplers
-from jtransforms.ops.ranges import arange
+from jtransforms.tensors import access, trees
+from jtransforms.tensors.convert import to_tensor
+from jtransforms.tensors.tensor import Tensor
 
 
 def _require_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:

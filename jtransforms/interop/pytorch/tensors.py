@@ -11,14 +11,15 @@ import jax
 import numpy as np
 import torch
 
-from jtransforms.core import access, checks, history
+from jtransforms.base.dtypes import DType
+from jtransforms.core import checks, history
 from jtransforms.core.batching import VmapLevel, last_example
-from jtransforms.core.dtypes import DType
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import Level, state
-from jtransforms.core.storage import Storage, undoing
-from jtransforms.core.tensor import Tensor, wrap
 from jtransforms.interop.pytorch.mirrors import linked, on_host, plainly, to_ours, to_torch
+from jtransforms.tensors import access
+from jtransforms.tensors.storage import Storage, undoing
+from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import is_tracing
 
 

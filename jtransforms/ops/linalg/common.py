@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from jtransforms.core import checks
-from jtransforms.core.access import read
-from jtransforms.core.apply import copied
 from jtransforms.core.primitive import Primitive, as_tuple
-from jtransforms.core.tensor import Tensor
-from jtransforms.ops.contraction import precision
+from jtransforms.dispatch.apply import copied
+from jtransforms.ops.products.contraction import precision
+from jtransforms.tensors.access import read
+from jtransforms.tensors.tensor import Tensor
 
 
 class LinAlgError(RuntimeError):

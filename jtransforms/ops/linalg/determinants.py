@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import linalg as lax_linalg
 
+from jtransforms.base.types import Value
 from jtransforms.core import values
-from jtransforms.core.apply import apply, apply_many
-from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Value
-from jtransforms.ops.contraction import contract_p
+from jtransforms.dispatch.apply import apply, apply_many
+from jtransforms.dispatch.operator import operator
 from jtransforms.ops.linalg.common import adjoint, check_matrix, diagonal, identity, mm
 from jtransforms.ops.linalg.solvers import invert, solve_arrays
 from jtransforms.ops.linalg.spectral import svd_arrays
+from jtransforms.ops.products.contraction import contract_p
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = ["det", "slogdet"]
 

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.lax import linalg as lax_linalg
 
-from jtransforms.core import checks, dtypes
-from jtransforms.core.access import read
-from jtransforms.core.apply import apply, apply_many
-from jtransforms.core.operator import operator
+from jtransforms.base import dtypes
+from jtransforms.core import checks
 from jtransforms.core.primitive import primitive
-from jtransforms.core.tensor import Tensor
+from jtransforms.dispatch.apply import apply, apply_many
+from jtransforms.dispatch.operator import operator
 from jtransforms.ops.linalg.common import (
     adjoint,
     check_info,
@@ -25,6 +24,8 @@ from jtransforms.ops.linalg.common import (
     mm,
     split_derivatives,
 )
+from jtransforms.tensors.access import read
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "cholesky",

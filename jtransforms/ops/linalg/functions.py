@@ -9,16 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import dtypes, shapes, values
-from jtransforms.core.apply import apply, copied
-from jtransforms.core.operator import operator
+from jtransforms.base import dtypes, shapes
+from jtransforms.core import values
 from jtransforms.core.primitive import primitive
-from jtransforms.core.tags import VIEW
-from jtransforms.core.tensor import Tensor
-from jtransforms.ops import products
-from jtransforms.ops.labelled import Labels, contract
+from jtransforms.dispatch.apply import apply, copied
+from jtransforms.dispatch.operator import operator
+from jtransforms.dispatch.tags import VIEW
 from jtransforms.ops.linalg.common import check_matrix, identity, mm
 from jtransforms.ops.linalg.solvers import checked_inverse
+from jtransforms.ops.products import matrices as products
+from jtransforms.ops.products.labelled import Labels, contract
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "cross",

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import linalg as lax_linalg
 
-from jtransforms.core import checks, dtypes, shapes
-from jtransforms.core.access import read
-from jtransforms.core.apply import apply_many
-from jtransforms.core.operator import operator
+from jtransforms.base import dtypes, shapes
+from jtransforms.core import checks
 from jtransforms.core.primitive import primitive
-from jtransforms.core.tensor import Tensor
+from jtransforms.dispatch.apply import apply_many
+from jtransforms.dispatch.operator import operator
 from jtransforms.ops.linalg.common import LinAlgError, adjoint, check_matrix, column_major, mm
 from jtransforms.ops.linalg.solvers import holds_vectors
 from jtransforms.ops.linalg.spectral import check_spectrum, singular_values, svd_arrays
-from jtransforms.ops.products import check_dtypes
+from jtransforms.ops.products.matrices import check_dtypes
+from jtransforms.tensors.access import read
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = ["lstsq", "matrix_rank", "pinv"]
 

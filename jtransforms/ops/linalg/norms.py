@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from jtransforms.core import shapes
-from jtransforms.core.dtypes import DType
-from jtransforms.core.operator import operator
-from jtransforms.core.promotion import promote_types
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Dims
+from jtransforms.base import shapes
+from jtransforms.base.dtypes import DType
+from jtransforms.base.promotion import promote_types
+from jtransforms.base.types import Dims
+from jtransforms.dispatch.operator import operator
 from jtransforms.ops.linalg.common import check_matrix
 from jtransforms.ops.linalg.solvers import checked_inverse
 from jtransforms.ops.linalg.spectral import svdvals
-from jtransforms.ops.vector_norms import vector_norm
+from jtransforms.ops.reductions.vector_norms import vector_norm
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = ["cond", "matrix_norm", "norm", "vector_norm"]
 

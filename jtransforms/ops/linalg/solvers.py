@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.lax import linalg as lax_linalg
 
-from jtransforms.core import shapes
-from jtransforms.core.apply import apply, apply_many
-from jtransforms.core.operator import operator
+from jtransforms.base import shapes
 from jtransforms.core.primitive import primitive
-from jtransforms.core.tensor import Tensor
+from jtransforms.dispatch.apply import apply, apply_many
+from jtransforms.dispatch.operator import operator
 from jtransforms.ops.linalg.common import (
     adjoint,
     check_info,
@@ -25,7 +24,8 @@ from jtransforms.ops.linalg.common import (
     mm,
 )
 from jtransforms.ops.linalg.factorizations import check_pivots, first_zero_pivot, row_order
-from jtransforms.ops.products import check_dtypes
+from jtransforms.ops.products.matrices import check_dtypes
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "inv",

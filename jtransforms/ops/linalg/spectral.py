@@ -10,11 +10,9 @@ import jax.numpy as jnp
 from jax.lax import linalg as lax_linalg
 
 from jtransforms.core import checks
-from jtransforms.core.access import read
-from jtransforms.core.apply import apply, apply_many
-from jtransforms.core.operator import operator
 from jtransforms.core.primitive import primitive
-from jtransforms.core.tensor import Tensor
+from jtransforms.dispatch.apply import apply, apply_many
+from jtransforms.dispatch.operator import operator
 from jtransforms.ops.linalg.common import (
     LinAlgError,
     adjoint,
@@ -26,6 +24,8 @@ from jtransforms.ops.linalg.common import (
     split_derivatives,
 )
 from jtransforms.ops.linalg.solvers import solve_arrays
+from jtransforms.tensors.access import read
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = ["eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"]
 

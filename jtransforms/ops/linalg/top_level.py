@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jtransforms.core import dtypes
-from jtransforms.core.apply import apply, apply_many, copied
-from jtransforms.core.operator import operator
-from jtransforms.core.tensor import Tensor
+from jtransforms.base import dtypes
+from jtransforms.dispatch.apply import apply, apply_many, copied
+from jtransforms.dispatch.operator import operator
 from jtransforms.ops.linalg import (
     determinants,
     factorizations,
@@ -19,6 +18,7 @@ from jtransforms.ops.linalg import (
 from jtransforms.ops.linalg.common import check_info, check_matrix, column_major
 from jtransforms.ops.linalg.determinants import SlogdetResult
 from jtransforms.ops.linalg.factorizations import LUResult, QRResult
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "cholesky",

@@ -8,17 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import dtypes, shapes
-from jtransforms.core.convert import to_tensor
-from jtransforms.core.dtypes import DType
+from jtransforms.base import dtypes, shapes
+from jtransforms.base.dtypes import DType
+from jtransforms.base.promotion import Promotion
 from jtransforms.core.errors import api_boundary, warn
-from jtransforms.core.operator import Factor, in_place_of, operator
-from jtransforms.core.promotion import Promotion
-from jtransforms.core.tags import POINTWISE
-from jtransforms.core.tensor import Tensor
-from jtransforms.ops.elementwise import Pointwise
+from jtransforms.dispatch.elementwise import Pointwise
+from jtransforms.dispatch.operator import Factor, in_place_of, operator
+from jtransforms.dispatch.tags import POINTWISE
 from jtransforms.ops.nn.common import NAMESPACE, floating, functional, real, with_inplace_flag
-from jtransforms.ops.signs import magnitude
+from jtransforms.ops.pointwise.signs import magnitude
+from jtransforms.tensors.convert import to_tensor
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "celu", "celu_", "elu", "elu_", "gelu", "glu", "hardshrink", "hardsigmoid", "hardswish",

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import dtypes, shapes
-from jtransforms.core.layout import preserved_strides
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Shape
-from jtransforms.ops.contraction import precision
+from jtransforms.base import dtypes, shapes
+from jtransforms.base.types import Shape
 from jtransforms.ops.nn.common import floating, functional, fused
 from jtransforms.ops.nn.dropout import check_rate, draw_mask
+from jtransforms.ops.products.contraction import precision
+from jtransforms.tensors.layout import preserved_strides
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = ["scaled_dot_product_attention"]
 

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import checks, dtypes, history, shapes
-from jtransforms.core.access import peek
-from jtransforms.core.tensor import Tensor
+from jtransforms.base import dtypes, shapes
+from jtransforms.core import checks, history
 from jtransforms.ops.nn.common import (
     along,
     check_integers,
@@ -20,6 +19,8 @@ from jtransforms.ops.nn.common import (
     held_constant,
 )
 from jtransforms.ops.nn.losses import binary_cross_entropy_with_logits, reduced, reduction_of
+from jtransforms.tensors.access import peek
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "cross_entropy",

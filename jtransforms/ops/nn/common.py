@@ -10,17 +10,18 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import dtypes, history
-from jtransforms.core.access import peek
-from jtransforms.core.apply import apply_strided, result_type
+from jtransforms.base import dtypes
+from jtransforms.base.dtypes import DType
+from jtransforms.base.types import Shape
+from jtransforms.core import history
 from jtransforms.core.autodiff import DifferentiatingLevel
-from jtransforms.core.dtypes import DType
-from jtransforms.core.operator import in_place_of, operator
 from jtransforms.core.primitive import Primitive, register
-from jtransforms.core.tags import Tags
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Shape
 from jtransforms.core.values import cast_array
+from jtransforms.dispatch.apply import apply_strided, result_type
+from jtransforms.dispatch.operator import in_place_of, operator
+from jtransforms.dispatch.tags import Tags
+from jtransforms.tensors.access import peek
+from jtransforms.tensors.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jtransforms.core import checks
-from jtransforms.core.access import peek
-from jtransforms.core.apply import apply
 from jtransforms.core.primitive import primitive
-from jtransforms.core.tensor import Tensor
+from jtransforms.dispatch.apply import apply
 from jtransforms.ops.nn.common import check_integers, floating, functional, fused
 from jtransforms.ops.nn.losses import reduced, reduction_of
+from jtransforms.tensors.access import peek
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = ["ctc_loss"]
 

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtransforms.core import shapes
-from jtransforms.core.apply import result_type
-from jtransforms.core.convert import to_tensor
-from jtransforms.core.tensor import Tensor
+from jtransforms.base import shapes
+from jtransforms.dispatch.apply import result_type
 from jtransforms.ops.nn.common import at_least, floating, floored, functional, fused
 from jtransforms.ops.nn.losses import Loss, reduced, reduction_of
-from jtransforms.ops.reductions import flat_sqrt
+from jtransforms.ops.reductions.sums import flat_sqrt
+from jtransforms.tensors.convert import to_tensor
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "cosine_embedding_loss", "cosine_similarity", "hinge_embedding_loss", "margin_ranking_loss",

@@ -8,16 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import dtypes, shapes
+from jtransforms.base import dtypes, shapes
+from jtransforms.base.types import Shape
 from jtransforms.core.errors import warn
-from jtransforms.core.operator import Operand, in_place_of
-from jtransforms.core.tags import POINTWISE, RANDOM
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Shape
-from jtransforms.ops.elementwise import Pointwise
+from jtransforms.dispatch.elementwise import Pointwise
+from jtransforms.dispatch.operator import Operand, in_place_of
+from jtransforms.dispatch.tags import POINTWISE, RANDOM
 from jtransforms.ops.nn.activations import SELU_ALPHA, SELU_SCALE, leaky_relu_p
 from jtransforms.ops.nn.common import along, floating, functional, fused, with_inplace_flag
 from jtransforms.ops.random import samplers
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d", "feature_alpha_dropout",

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import checks, dtypes, shapes, values
-from jtransforms.core.access import peek
-from jtransforms.core.apply import apply
+from jtransforms.base import dtypes, shapes
+from jtransforms.base.types import Value
+from jtransforms.core import checks, values
 from jtransforms.core.primitive import primitive
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Value
+from jtransforms.dispatch.apply import apply
 from jtransforms.ops.nn.common import check_integers, check_shape, floating, functional, fused
+from jtransforms.tensors.access import peek
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = ["embedding", "embedding_bag", "one_hot"]
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from jtransforms.core.apply import apply
-from jtransforms.core.tensor import Tensor
-from jtransforms.ops.contraction import contract_p
-from jtransforms.ops.labelled import contract
+from jtransforms.dispatch.apply import apply
 from jtransforms.ops.nn.common import functional
-from jtransforms.ops.products import add_to_product, check_dtypes
+from jtransforms.ops.products.contraction import contract_p
+from jtransforms.ops.products.labelled import contract
+from jtransforms.ops.products.matrices import add_to_product, check_dtypes
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = ["bilinear", "linear"]
 

@@ -10,17 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import xlogy
 
-from jtransforms.core import checks, shapes
-from jtransforms.core.access import peek
-from jtransforms.core.apply import result_type
-from jtransforms.core.dtypes import DType
+from jtransforms.base import shapes
+from jtransforms.base.dtypes import DType
+from jtransforms.base.promotion import Promotion
+from jtransforms.core import checks
 from jtransforms.core.errors import warn
-from jtransforms.core.layout import pointwise_strides
-from jtransforms.core.operator import Operand
-from jtransforms.core.promotion import Promotion
-from jtransforms.core.tensor import Tensor
+from jtransforms.dispatch.apply import result_type
+from jtransforms.dispatch.operator import Operand
 from jtransforms.ops.nn.common import Fused, floating, floored, functional, held_constant
-from jtransforms.ops.signs import magnitude
+from jtransforms.ops.pointwise.signs import magnitude
+from jtransforms.tensors.access import peek
+from jtransforms.tensors.layout import pointwise_strides
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "gaussian_nll_loss", "huber_loss",

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jtransforms.core import dtypes
-from jtransforms.core.tensor import Tensor
-from jtransforms.ops.joining import cat
+from jtransforms.base import dtypes
+from jtransforms.ops.arranging.joining import cat
 from jtransforms.ops.nn.attention import scaled_dot_product_attention
 from jtransforms.ops.nn.common import functional
 from jtransforms.ops.nn.dropout import dropout
 from jtransforms.ops.nn.linear import linear
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = ["multi_head_attention_forward"]
 

@@ -8,14 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import access, dtypes, history, shapes
-from jtransforms.core.apply import apply_many, copied
-from jtransforms.core.devices import memory_format, strides_for
-from jtransforms.core.storage import all_or_none
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Dims, Shape
-from jtransforms.ops.elementwise import Pointwise
+from jtransforms.base import dtypes, shapes
+from jtransforms.base.types import Dims, Shape
+from jtransforms.core import history
+from jtransforms.dispatch.apply import apply_many, copied
+from jtransforms.dispatch.elementwise import Pointwise
 from jtransforms.ops.nn.common import along, check_shape, floating, functional, fused, held_constant
+from jtransforms.tensors import access
+from jtransforms.tensors.devices import memory_format, strides_for
+from jtransforms.tensors.storage import all_or_none
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "batch_norm",

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from jtransforms.core.tensor import Tensor
-from jtransforms.core.types import Dims
+from jtransforms.base.types import Dims
 from jtransforms.ops.nn import dropout as drops
 from jtransforms.ops.nn import normalization
 from jtransforms.ops.nn.activations import (
@@ -22,6 +21,7 @@ from jtransforms.ops.nn.distances import cosine_similarity, pairwise_distance, p
 from jtransforms.ops.nn.dropout import rrelu, rrelu_
 from jtransforms.ops.nn.embedding import embedding as functional_embedding
 from jtransforms.ops.nn.normalization import rms_norm
+from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
     "alpha_dropout", "batch_norm", "celu", "celu_", "cosine_similarity", "dropout", "dropout_",

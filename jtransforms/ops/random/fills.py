@@ -6,10 +6,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jtransforms.core import shapes
-from jtransforms.core.operator import Operand, operator
-from jtransforms.core.tags import INPLACE, POINTWISE, RANDOM
-from jtransforms.core.tensor import Tensor
+from jtransforms.base import shapes
+from jtransforms.dispatch.operator import Operand, operator
+from jtransforms.dispatch.tags import INPLACE, POINTWISE, RANDOM
 from jtransforms.ops.random import samplers
 from jtransforms.ops.random.generator import Generator
 from jtransforms.ops.random.parameters import (
@@ -19,6 +18,7 @@ from jtransforms.ops.random.parameters import (
     require,
     whole_numbers,
 )
+from jtransforms.tensors.tensor import Tensor
 
 _fill = operator(tags=POINTWISE + INPLACE + RANDOM)
 

@@ -16,16 +16,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtransforms.core import access, checks, devices, dtypes
-from jtransforms.core.apply import copied
-from jtransforms.core.atomic import lock
+from jtransforms.base import dtypes
+from jtransforms.base.atomic import lock
+from jtransforms.base.types import Value
+from jtransforms.core import checks
 from jtransforms.core.batching import VmapLevel, is_batched
-from jtransforms.core.convert import from_host, to_tensor
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.primitive import primitive
 from jtransforms.core.state import state
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Value
+from jtransforms.dispatch.apply import copied
+from jtransforms.tensors import access, devices
+from jtransforms.tensors.convert import from_host, to_tensor
+from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import EAGER, is_tracing, trace_state
 
 __all__ = [

@@ -8,11 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jtransforms.core import checks, dtypes, shapes
-from jtransforms.core.access import peek
-from jtransforms.core.dtypes import DType
-from jtransforms.core.operator import Operand
-from jtransforms.core.tensor import Tensor
+from jtransforms.base import dtypes, shapes
+from jtransforms.base.dtypes import DType
+from jtransforms.core import checks
+from jtransforms.dispatch.operator import Operand
+from jtransforms.tensors.access import peek
+from jtransforms.tensors.tensor import Tensor
 
 _LARGEST_HALF = 65504
 

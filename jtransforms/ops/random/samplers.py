@@ -9,15 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jtransforms.core import access, dtypes, shapes
+from jtransforms.base import dtypes, shapes
+from jtransforms.base.dtypes import DType
+from jtransforms.base.types import Shape, Value
 from jtransforms.core.batching import BatchedTensor
-from jtransforms.core.devices import FactoryOptions, placed
-from jtransforms.core.dtypes import DType
 from jtransforms.core.primitive import Primitive, register, wrappers
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Shape, Value
 from jtransforms.core.values import cast_array
 from jtransforms.ops.random.generator import Generator, next_key, typed_key
+from jtransforms.tensors import access
+from jtransforms.tensors.devices import FactoryOptions, placed
+from jtransforms.tensors.tensor import Tensor, wrap
 
 #: Every sampler. They share one batch rule.
 SAMPLERS: list[Sampler] = []

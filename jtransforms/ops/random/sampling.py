@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any, Unpack
 
-from jtransforms.core import access, dtypes, shapes
-from jtransforms.core.apply import result_type
-from jtransforms.core.devices import FactoryOptions, MemoryFormat, at_home, strides_for
-from jtransforms.core.dtypes import DType
-from jtransforms.core.operator import Operand, operator
-from jtransforms.core.tags import FACTORY, LIKE, POINTWISE, RANDOM
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Dims, Shape
+from jtransforms.base import dtypes, shapes
+from jtransforms.base.dtypes import DType
+from jtransforms.base.types import Dims, Shape
+from jtransforms.dispatch.apply import result_type
+from jtransforms.dispatch.operator import Operand, operator
+from jtransforms.dispatch.tags import FACTORY, LIKE, POINTWISE, RANDOM
 from jtransforms.ops.random import samplers
 from jtransforms.ops.random.generator import Generator
 from jtransforms.ops.random.parameters import (
@@ -23,6 +21,9 @@ from jtransforms.ops.random.parameters import (
     require_all,
     whole_numbers,
 )
+from jtransforms.tensors import access
+from jtransforms.tensors.devices import FactoryOptions, MemoryFormat, at_home, strides_for
+from jtransforms.tensors.tensor import Tensor, wrap
 
 __all__ = [
     "bernoulli", "binomial", "multinomial", "normal", "poisson", "rand", "rand_like", "randint",

@@ -16,16 +16,18 @@ import jax.extend.core as jex
 import numpy as np
 from jax.core import Tracer
 
-from jtransforms.core import access, convert, dtypes, values
-from jtransforms.core import view_kernels as kernels
-from jtransforms.core.apply import evaluate
-from jtransforms.core.devices import memory_format
-from jtransforms.core.layout import overlaps_itself
-from jtransforms.core.operator import METHODS
+from jtransforms.base import dtypes
+from jtransforms.base.types import Value
+from jtransforms.core import values
 from jtransforms.core.primitive import Primitive, as_tuple
-from jtransforms.core.tensor import Tensor, wrap
-from jtransforms.core.types import Value
-from jtransforms.core.view_kernels import Cut
+from jtransforms.dispatch.apply import evaluate
+from jtransforms.dispatch.operator import METHODS
+from jtransforms.tensors import access, convert
+from jtransforms.tensors.devices import memory_format
+from jtransforms.tensors.layout import overlaps_itself
+from jtransforms.tensors.tensor import Tensor, wrap
+from jtransforms.tensors.views import kernels
+from jtransforms.tensors.views.kernels import Cut
 from jtransforms.transforms.graphs.source import Source, call, subscript
 
 _mark_p = jex.Primitive("mark")

@@ -9,16 +9,18 @@ from typing import Any
 import jax
 from jax.extend.core import set_current_trace, take_current_trace
 
-from jtransforms.core import access, chain, checks
-from jtransforms.core.operator import Operator
+from jtransforms.base.types import Spec, Value
+from jtransforms.core import checks
 from jtransforms.core.primitive import Primitive, as_tuple
 from jtransforms.core.state import state
-from jtransforms.core.storage import Storage
-from jtransforms.core.tensor import Tensor, handle
-from jtransforms.core.types import Spec, Value
+from jtransforms.dispatch.operator import Operator
+from jtransforms.staging import regions
+from jtransforms.tensors import access
+from jtransforms.tensors.storage import Storage
+from jtransforms.tensors.tensor import Tensor, handle
+from jtransforms.tensors.views import chain
 from jtransforms.transforms.graphs.lowered import Lowered, mark
 from jtransforms.transforms.graphs.written import Unspellable, Written
-from jtransforms.transforms.staging import regions
 from jtransforms.xla.tracing import trace_state
 
 #: Whether these operators can give a view depends on the strides.

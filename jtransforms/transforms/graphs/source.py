@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from jtransforms.core import devices, dtypes
-from jtransforms.core.types import Size
+from jtransforms.base import dtypes
+from jtransforms.base.types import Size
+from jtransforms.tensors import devices
 
 _LITERALS = (bool, int, float, str, type(None))
 

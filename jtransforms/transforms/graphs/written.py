@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from jtransforms.core import access, trees
-from jtransforms.core.operator import METHODS, Operator
 from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import state
-from jtransforms.core.storage import Storage
-from jtransforms.core.tensor import Tensor
+from jtransforms.dispatch.operator import METHODS, Operator
+from jtransforms.tensors import access, trees
+from jtransforms.tensors.storage import Storage
+from jtransforms.tensors.tensor import Tensor
 from jtransforms.transforms.graphs.source import Source, call, spell, subscript
 
 

@@ -1,0 +1,1 @@
+"""Types, shapes and small helpers. Nothing here traces or compiles."""

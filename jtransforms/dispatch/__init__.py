@@ -1,0 +1,1 @@
+"""What turns a definition into an operator, and the families of primitives."""

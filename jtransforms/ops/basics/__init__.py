@@ -1,0 +1,1 @@
+"""Making, converting, filling and printing tensors."""

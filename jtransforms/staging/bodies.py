@@ -1,0 +1,188 @@
+"""What loops and branches share: their bodies' writes, and the search for a stable form.
+
+A body runs under the live levels. Each level in turn is then peeled off, so that `lax` sees plain
+arrays. Values travel in dicts; a key that is absent stands for zeros.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+from jax.core import Tracer
+from jax.extend.core import set_current_trace, take_current_trace
+
+from jtransforms.base.types import Value
+from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel, JvpLevel
+from jtransforms.core.batching import VmapLevel
+from jtransforms.core.grad_mode import grad_mode
+from jtransforms.core.primitive import PRIMITIVES, Primitive, shed
+from jtransforms.core.rebatch import with_bdim_at
+from jtransforms.core.state import Level, state
+from jtransforms.staging import regions
+from jtransforms.staging.regions import Region
+from jtransforms.tensors.storage import Storage
+
+T = TypeVar("T")
+Values: TypeAlias = dict[Any, Value]
+
+FAULT = "fault"
+
+
+class Retrace(Exception):
+    """A body turned out to batch, track or write more than its trace assumed."""
+
+
+class Context:
+    """What one loop or branch has learnt about its bodies. It lasts over all attempts to trace them."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        #: For each level, the keys whose values it wraps.
+        self.wrapped: dict[Level, set[Hashable]] = collections.defaultdict(set)
+        #: The outside storages that the bodies write to.
+        self.storages: list[Storage] = []
+        #: Their values before the loop or the branch.
+        self._entering: list[Value] = []
+        self.is_stale = False
+        self._mode = state.grad_enabled, state.grad_floor
+        self._is_wide = jax.enable_x64.value
+        self._invariant: dict[int, Value] = {}
+        with take_current_trace() as self._outer_trace:
+            pass
+        for level in state.levels:
+            if not isinstance(level, (VmapLevel, GradLevel, JvpLevel)):
+                raise NotImplementedError(f"{name} cannot run inside {level.kind}")
+
+    def solve(self, attempt: Callable[[Values], T]) -> T:
+        """Call `attempt` with the written storages' values and the fault, until it holds."""
+        while True:
+            self.is_stale = False
+            effects: Values = {("storage", i): value for i, value in enumerate(self._entering)}
+            effects[FAULT] = None if state.region is None else state.region.fault
+            try:
+                # Moving a batch dimension must not cut the history of a value that passes through.
+                with grad_mode(True, floor=0):
+                    return attempt(present(effects))
+            except Retrace:
+                continue
+
+    def run(self, body: Callable[[], T], effects: Values) -> tuple[T, Values]:
+        """Run a body on the given values of the written storages, and return their new ones too."""
+        with jax.enable_x64(self._is_wide), _Body(self) as region, grad_mode(*self._mode):
+            region.fault = effects.get(FAULT)
+            for i, storage in enumerate(self.storages):
+                region.admit(storage, effects.get(("storage", i), self._entering[i]))
+            result = body()
+        for storage in region.written():
+            if storage not in self.storages:
+                self.storages.append(storage)
+                self._entering.append(region.captured[storage])
+                self.is_stale = True
+        after: Values = {
+            ("storage", i): shed(region.stand_ins[s].value) for i, s in enumerate(self.storages)
+        }
+        return result, present(after | {FAULT: region.fault})
+
+    def commit(self, effects: Values) -> None:
+        """Write the final values into the outside storages, and pass on the fault."""
+        final = [effects["storage", i] for i in range(len(self.storages))]
+        regions.commit(self.name, self.storages, self._entering, final)
+        regions.report(effects.get(FAULT))
+
+    def note_invariant(self, value: Any) -> None:
+        """Note that a value, or a tuple of them, exists outside the bodies."""
+        self._invariant.update({id(leaf): leaf for leaf in jax.tree.leaves(value)})
+
+    def is_invariant(self, value: Any) -> bool:
+        """Return whether a value is known to exist outside the bodies."""
+        return all(
+            not isinstance(x, Tracer) or id(x) in self._invariant for x in jax.tree.leaves(value)
+        )
+
+    def hoist(self, kernel: Callable[..., Any], operands: tuple[Value, ...]) -> Any:
+        """Run a kernel on invariant operands outside the bodies."""
+        with set_current_trace(self._outer_trace):
+            result = kernel(*operands)
+        self.note_invariant(result)
+        return result
+
+
+class _Body(Region):
+    is_body = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context.name)
+        self.context = context
+        self.captured: dict[Storage, Value] = {}
+        self.hoists = context.name == "scan" and any(isinstance(x, GradLevel) for x in state.levels)
+
+    def capture(self, outer: Storage) -> Value:
+        value = self.captured[outer] = super().capture(outer)
+        self.context.note_invariant(value)
+        return value
+
+    def run(self, op: Primitive, kernel: Callable[..., Any], operands: tuple[Value, ...]) -> Any:
+        # Otherwise the tape would keep a copy of `weight.t()` for every step.
+        is_known = self.hoists and PRIMITIVES.get(op.name) is op
+        if (
+            is_known
+            and any(hasattr(x, "shape") for x in operands)
+            and self.context.is_invariant(operands)
+        ):
+            return self.context.hoist(kernel, operands)
+        return kernel(*operands)
+
+
+def present(items: Mapping[Any, Value]) -> Values:
+    """Drop the `None`s."""
+    return {key: value for key, value in items.items() if value is not None}
+
+
+def batched_keys(level: VmapLevel, items: Values) -> set[Hashable]:
+    """Return the keys whose values a level has batched."""
+    return {key for key, value in items.items() if level.unwrap(shed(value)).bdim is not None}
+
+
+def show_batch(level: VmapLevel, items: Values, keys: Iterable[Hashable], dim: int = 0) -> Values:
+    """Take a level off, giving the chosen values its batch as dimension `dim`."""
+    chosen = [key for key in keys if key in items]
+    return items | {
+        key: with_bdim_at(level.unwrap(shed(items[key])), dim, level.size) for key in chosen
+    }
+
+
+def hide_batch(level: VmapLevel, items: Values, keys: Iterable[Hashable], dim: int = 0) -> Values:
+    """Undo `show_batch`."""
+    return items | {key: level.wrap(items[key], dim) for key in keys if key in items}
+
+
+def split_histories(
+    level: DifferentiatingLevel, items: Values
+) -> tuple[Values, dict[Hashable, Any]]:
+    """Take a level off. Also return the edge or tangent of each value that has one."""
+    pairs = {key: level.unwrap(shed(value)) for key, value in items.items()}
+    return {key: pair[0] for key, pair in pairs.items()}, present(
+        {k: p[1] for k, p in pairs.items()}
+    )
+
+
+def join_histories(
+    level: DifferentiatingLevel, items: Values, histories: Mapping[Any, Any]
+) -> Values:
+    """Undo `split_histories`."""
+    return {key: level.wrap(value, histories.get(key)) for key, value in items.items()}
+
+
+def show_tangents(level: JvpLevel, items: Values) -> Values:
+    """Take a level off, giving each tangent a key of its own."""
+    plain, tangents = split_histories(level, items)
+    return plain | {(level, key): tangent for key, tangent in tangents.items()}
+
+
+def hide_tangents(level: JvpLevel, items: Values) -> Values:
+    """Undo `show_tangents`."""
+    plain = {k: v for k, v in items.items() if not (isinstance(k, tuple) and k[0] is level)}
+    return {key: level.wrap(value, items.get((level, key))) for key, value in plain.items()}

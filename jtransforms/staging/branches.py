@@ -1,0 +1,156 @@
+"""One XLA conditional under any levels, for a predicate that all examples share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
+
+from jtransforms.base.types import Value
+from jtransforms.core.autodiff import GradLevel, JvpLevel
+from jtransforms.core.batching import VmapLevel
+from jtransforms.core.state import Level, state
+from jtransforms.core.tape import Edge, Node
+from jtransforms.staging import bodies
+from jtransforms.staging.bodies import Context, Retrace, Values, present
+from jtransforms.staging.templates import Template, export
+from jtransforms.xla.compile import run_once
+from jtransforms.xla.sealing import traced
+from jtransforms.xla.tracing import x64
+
+#: `branch(side)` runs the body for a true predicate (0) or a false one (1), in that order.
+Branch: TypeAlias = Callable[[int], Values]
+
+
+def branch(predicate: Value, body: Branch) -> Values:
+    """Run the side that a plain Boolean scalar picks. The bodies may write to outside tensors."""
+    context = Context("cond")
+
+    def attempt(effects: Values) -> Values:
+        def side(index: int) -> Values:
+            result, after = context.run(functools.partial(body, index), effects)
+            context.is_stale &= index == 1  # what the first side shows, the second can still heed
+            return result | after
+
+        return _peel(context, predicate, state.levels, side)
+
+    result = context.solve(attempt)
+    context.commit(result)
+    return result
+
+
+def _peel(context: Context, predicate: Value, levels: Sequence[Level], body: Branch) -> Values:
+    if not levels:
+        return _arrays(context, predicate, body)
+    level, lower = levels[-1], functools.partial(_peel, context, predicate, levels[:-1])
+    if isinstance(level, VmapLevel):
+        return _batched(context, level, lower, body)
+    if isinstance(level, GradLevel):
+        return _recorded(context, predicate, level, lower, body)
+    assert isinstance(level, JvpLevel)
+    return bodies.hide_tangents(level, lower(lambda side: bodies.show_tangents(level, body(side))))
+
+
+def _arrays(context: Context, predicate: Value, body: Branch) -> Values:
+    keys: list[list[Hashable]] = []
+
+    def flat(side: int) -> list[Value]:
+        result = body(side)
+        keys.append(list(result))
+        return list(result.values())
+
+    with x64():
+        sides = [traced(functools.partial(flat, side))[0] for side in (0, 1)]
+    if context.is_stale:
+        raise Retrace
+    types = {
+        k: t for side in (0, 1) for k, t in zip(keys[side], sides[side].out_avals, strict=True)
+    }
+
+    def padded(side: int) -> list[Value]:
+        found = dict(zip(keys[side], jaxpr_as_fun(sides[side])(), strict=True))
+        return [found[k] if k in found else jnp.zeros(t.shape, t.dtype) for k, t in types.items()]
+
+    results = run_once(lambda p: jax.lax.cond(p, lambda: padded(0), lambda: padded(1)), predicate)
+    return dict(zip(types, results, strict=True))
+
+
+def _batched(
+    context: Context, level: VmapLevel, lower: Callable[[Branch], Values], body: Branch
+) -> Values:
+    batched, shared = context.wrapped[level], set[Hashable]()
+
+    def lowered(side: int) -> Values:
+        result = body(side)
+        batched.update(bodies.batched_keys(level, result))
+        context.is_stale |= not shared.isdisjoint(batched)
+        shared.update(result.keys() - batched)
+        return bodies.show_batch(level, result, batched)
+
+    return bodies.hide_batch(level, lower(lowered), batched)
+
+
+def _recorded(
+    context: Context,
+    predicate: Value,
+    level: GradLevel,
+    lower: Callable[[Branch], Values],
+    body: Branch,
+) -> Values:
+    sides: list[_Side] = []
+    saved: list[Value] = []
+    inputs: list[Edge] = []
+
+    def lowered(side: int) -> Values:
+        start = Node()
+        result, edges = bodies.split_histories(level, body(side))
+        template, kept, sources = export(list(edges.values()), start)
+        inner = {
+            ("saved", level, len(saved) + i): v
+            for i, v in enumerate(kept)
+            if not context.is_invariant(v)
+        }
+        sides.append(_Side(template, list(edges), len(saved), len(inputs)))
+        saved.extend(kept)
+        inputs.extend(sources)
+        return result | inner
+
+    result = lower(lowered)
+    saved = [result.pop(("saved", level, i), value) for i, value in enumerate(saved)]
+    tracked = list(dict.fromkeys(sides[0].outputs + sides[1].outputs))
+    node = Node(_Backward(sides, tracked, len(inputs)), (*saved, predicate), inputs, len(tracked))
+    return bodies.join_histories(level, result, {key: (node, i) for i, key in enumerate(tracked)})
+
+
+@dataclass
+class _Side:
+    template: Template
+    outputs: list[Hashable]
+    first_saved: int
+    first_input: int
+
+
+@dataclass
+class _Backward:
+    """The backward step of a conditional: another one, on the same predicate."""
+
+    sides: list[_Side]
+    outputs: list[Hashable]
+    input_count: int
+
+    def __call__(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> list[Value]:
+        given: dict[Any, Value] = dict(zip(self.outputs, cotangents, strict=True))
+
+        def pull(index: int) -> Values:
+            side = self.sides[index]
+            pulled = side.template.pull(
+                saved[side.first_saved :], [given[key] for key in side.outputs]
+            )
+            return present(dict(enumerate(pulled, side.first_input)))
+
+        return list(map(branch(saved[-1], pull).get, range(self.input_count)))

@@ -1,0 +1,1 @@
+"""Storages, layouts and `Tensor`: where mutation ends."""

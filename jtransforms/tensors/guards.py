@@ -1,0 +1,81 @@
+"""Lets a trace depend on a fact about its inputs' contents, which later calls must share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jtransforms.base.types import Value
+from jtransforms.core import checks, constants
+from jtransforms.core.primitive import innermost
+from jtransforms.core.state import state
+from jtransforms.tensors.layout import Layout
+
+
+class Guard(NamedTuple):
+    """What one program assumed."""
+
+    summary: Callable[..., Hashable]
+    #: Each argument of `summary`: a position among the program's arrays, or else a value.
+    sources: list[int | Value]
+    fact: Hashable
+
+    def holds(self, leaves: Sequence[Value]) -> bool:
+        """Return whether the fact is also true of another call's arrays."""
+        values = [leaves[source] if type(source) is int else source for source in self.sources]
+        return bool(observe(self.summary, *values) == self.fact)
+
+
+def observe(summary: Callable[..., Hashable], *values: Value) -> Any:
+    """Return `summary` of the values as NumPy arrays, or `None` if their contents are unknown.
+
+    A traced value is known if it is an unchanged input of `jit`, and that program is then
+    guarded on the result.
+    """
+    region: Any = state.region
+    pending = []
+    while region is not None and not all(map(checks.is_known, values)):
+        sources, values = region.trace_back(values)
+        if any(type(source) is int for source in sources):
+            pending.append((region, sources))
+        region = region.parent
+    if not all(map(checks.is_known, values)):
+        return None
+    fact = summary(*(np.asarray(constants.evaluate(innermost(value))) for value in values))
+    for region, sources in pending:
+        region.guards.append(Guard(summary, sources, fact))
+    return fact
+
+
+def _placed(layout: Layout, indices: Iterator[Any]) -> Layout:
+    shift = sum(int(next(indices)) * stride for _, stride in layout.shifts)
+    return layout.but(offset=layout.offset + shift, shifts=())
+
+
+def observe_layouts(summary: Callable[..., Hashable], *layouts: Layout) -> Any:
+    """Like `observe`, for a `summary` of layouts whose offsets are plain integers."""
+    indices = [index for layout in layouts for index, _ in layout.shifts]
+    if not indices:
+        return summary(*layouts)
+    # A guard outlives the trace, so it must not hold the traced indices.
+    bare = [x.but(shifts=tuple((None, stride) for _, stride in x.shifts)) for x in layouts]
+
+    def placed_summary(*known: Any) -> Hashable:
+        remaining = iter(known)
+        return summary(*[_placed(layout, remaining) for layout in bare])
+
+    return observe(placed_summary, *indices)
+
+
+def known_offset(layout: Layout) -> int | None:
+    """Return a layout's whole offset, unless it is batched or was computed while tracing."""
+    offset: int | None = observe_layouts(attrgetter("offset"), layout)
+    return offset
+
+
+def may_intersect(first: Layout, second: Layout) -> bool:
+    """Return whether two views of one storage may share an element."""
+    return observe_layouts(Layout.intersects, first, second) is not False

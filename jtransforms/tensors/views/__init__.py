@@ -1,0 +1,1 @@
+"""The primitive views, and chains of them."""
