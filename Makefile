@@ -32,6 +32,7 @@ lint: .venv-tests/.ready
 	.venv-tests/bin/pip install --quiet --editable '.[lint]'
 	.venv-tests/bin/ruff check .
 	.venv-tests/bin/ruff format --check .
+	.venv-tests/bin/lint-imports --no-cache
 	.venv-tests/bin/mypy --strict
 
 stubs: .venv-lint/.ready

@@ -9,9 +9,11 @@ import jtransforms.ops
 
 
 def load() -> ModuleType:
-    """Import every operator family, then the batch rules and the inverses. Return `rules`."""
+    """Import all that adds methods to `Tensor`, then the batch rules and the inverses. Return `rules`."""
     for module in pkgutil.walk_packages(jtransforms.ops.__path__, "jtransforms.ops."):
         importlib.import_module(module.name)
+    for name in ("copying", "ufuncs"):
+        importlib.import_module(f"jtransforms.interop.{name}")
     package = Path(__file__).parent
     if not (package / "rules").is_dir():  # in a checkout, they lie beside the package
         jtransforms.__path__.append(str(package.parent))

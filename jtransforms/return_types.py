@@ -36,6 +36,3 @@ __all__ = [
     "USVResult",
     "ValuesIndices",
 ]
-
-for _name in __all__:
-    globals()[_name].__module__ = __name__

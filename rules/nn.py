@@ -7,8 +7,8 @@ from typing import Any
 
 from jtransforms.core.batching import Pair
 from jtransforms.core.primitive import Primitive
+from jtransforms.dispatch.layers import FUSED_PRIMITIVES
 from jtransforms.ops.nn import ctc, embedding, normalization
-from jtransforms.ops.nn.common import FUSED_PRIMITIVES
 
 from . import families
 from .helpers import batch_rule, reshape_dim_into, reshape_dim_outof

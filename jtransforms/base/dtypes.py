@@ -53,9 +53,6 @@ class dtype:
         return complex128 if self in (float64, complex128) else complex64
 
 
-# Pickles name the public module.
-dtype.__module__ = "jtransforms"
-
 #: For annotations, where an argument called `dtype` hides the class.
 DType = dtype
 

@@ -39,7 +39,6 @@ class Size(tuple[int, ...]):
 
     __slots__ = ()
     # Pickles name the public module.
-    __module__ = "jtransforms"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Size, (tuple(self),)

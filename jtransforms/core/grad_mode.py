@@ -10,8 +10,6 @@ from typing import Any, TypeVar, cast
 
 from jtransforms.core.state import state
 
-__all__ = ["enable_grad", "inference_mode", "is_grad_enabled", "no_grad", "set_grad_enabled"]
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 

@@ -4,19 +4,13 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
 from jax.extend.core import find_top_trace, set_current_trace
 
 from jtransforms.base.atomic import lock
 from jtransforms.base.types import Value
-
-if TYPE_CHECKING:
-    from jtransforms.core.primitive import Primitive
-    from jtransforms.tensors.layout import Layout
-    from jtransforms.tensors.storage import Storage
 
 _serials = itertools.count(1)
 
@@ -35,11 +29,11 @@ class Level:
         self.depth = len(state.levels)
         self.alive = False
         #: Older storages that may hold this level's values all the same.
-        self.admitted: set[Storage] = set()
+        self.admitted: set[Any] = set()
         #: Parts of storages that this level took a copy of, and that must not change under it.
-        self.pinned: dict[Storage, list[Layout]] = {}
+        self.pinned: dict[Any, list[Any]] = {}
         #: The parts of the pinned storages that were read under this level, one entry a read.
-        self.reached: dict[Storage, list[Layout]] = {}
+        self.reached: dict[Any, list[Any]] = {}
 
     def __enter__(self) -> Self:
         self.alive = True
@@ -52,46 +46,13 @@ class Level:
         self.admitted.clear()
         self.pinned.clear()
 
-    def process(self, op: Primitive, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
+    def process(self, op: Any, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
         """Run `op`, given that this is the highest level among its operands."""
         raise NotImplementedError
 
     def signature(self) -> tuple[Any, ...]:
         """Return all that a program traced under this level depends on, without its identity."""
         return (self.kind,)
-
-
-class Region(Protocol):
-    """A function being traced by one of our own compiling transforms."""
-
-    #: JAX's trace state inside the region.
-    trace: Any
-    #: Whether run-time checks are wanted.
-    checks: bool
-    #: The first failed check so far, as a code and a detail. `None` before any check.
-    fault: Value
-
-    finished: bool
-    #: What `Storage.start` gave for storages of this region. A trace depends on that.
-    starts: dict[Storage, int | None]
-
-    def __exit__(self, *exception: object) -> None:
-        """Give way to the enclosing region."""
-
-    def note_rebinding(self, storage: Storage) -> None:
-        """Learn that the metadata of a tensor on a storage is about to change."""
-
-    def stand_in(self, storage: Storage) -> Storage:
-        """Return the storage that takes the place of an outside one while tracing."""
-
-    def release(self, storage: Storage) -> None:
-        """Take over a storage that was made in this finished region, or raise."""
-
-    def vouches_for(self, array: Value, is_bad: Callable[[Any], Any]) -> bool:
-        """Return whether a check is made before the program starts, which then runs only if it passes."""
-
-    def run(self, op: Primitive, kernel: Callable[..., Any], operands: tuple[Value, ...]) -> Any:
-        """Run a kernel."""
 
 
 class Condition:
@@ -111,7 +72,8 @@ class State(threading.local):
     grad_enabled = True
     #: Reverse-mode levels with a lower serial do not record: `no_grad` enclosed a later one.
     grad_floor = 0
-    region: Region | None = None
+    #: The innermost `staging.regions.Region`: a function that one of our transforms is tracing.
+    region: Any = None
     condition: Condition | None = None
     #: While `make_fx` traces, it is told of each operator, kernel and check.
     recorder: Any = None

@@ -22,8 +22,6 @@ from jtransforms.tensors.pytree import refuse_live
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import x64
 
-__all__ = ["from_dlpack"]
-
 #: DLPack's code for main memory.
 _CPU = 1
 

@@ -106,6 +106,3 @@ def _reduce(input: Tensor) -> tuple[Any, ...]:
 
 attach("__reduce__", _reduce)
 copyreg.pickle(Storage, _reduce_storage)
-
-# Pickles name the public module.
-rebuild_storage.__module__ = rebuild_tensor.__module__ = "jtransforms.serialization"

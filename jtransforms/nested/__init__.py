@@ -1,7 +1,7 @@
 """Nested tensors: ragged batches without padding."""
 
 # These register the operators' handlers, and the pytree nodes.
-from jtransforms.nested import attention, layers, pytree, reductions, shaping  # noqa: F401
+from jtransforms.nested import attention, layers, mapping, pytree, reductions, shaping  # noqa: F401
 from jtransforms.nested.base import NestedTensor
 from jtransforms.nested.construction import (
     as_nested_tensor,
@@ -21,7 +21,3 @@ __all__ = [
     "nested_tensor_from_jagged",
     "to_padded_tensor",
 ]
-
-# Pickles name the public module.
-for _constructor in (nested_tensor_from_buffer, nested_tensor_from_jagged):
-    _constructor.__module__ = __name__

@@ -7,6 +7,7 @@ from typing import Any
 
 from jtransforms.base import dtypes, shapes
 from jtransforms.dispatch.apply import apply_many, copied
+from jtransforms.dispatch.layers import floating
 from jtransforms.nested.base import Call, handles
 from jtransforms.nested.blocks import block_pairs_p
 from jtransforms.nested.construction import from_dense, to_jagged
@@ -14,7 +15,6 @@ from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.mapping import broadcast_by_component, nested_like
 from jtransforms.nested.pointwise import in_layout_of
 from jtransforms.nested.terms import Running, Weights
-from jtransforms.ops.nn.common import floating
 from jtransforms.ops.nn.dropout import check_rate
 from jtransforms.ops.pointwise.choosing import where
 from jtransforms.ops.random.sampling import randint

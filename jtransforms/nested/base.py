@@ -5,16 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 from jtransforms.base.dtypes import DType
 from jtransforms.base.types import Shape, Value
 from jtransforms.dispatch.operator import Operator
+from jtransforms.nested.tables import Table
 from jtransforms.tensors import devices
 from jtransforms.tensors.tensor import Tensor
-
-if TYPE_CHECKING:
-    from jtransforms.nested.tables import Table
 
 
 class Call:
@@ -139,9 +137,6 @@ class NestedTensor(Tensor):
             return NotImplemented
         return call.refuse() if handler is None else handler(call)
 
-    def _map(self, name: str, run: Any, leaves: list[Any], dims: list[Any], chunk: Any) -> Any:
-        return _mapping().map_nested(name, run, leaves, dims, chunk)
-
     def __getattr__(self, name: str) -> Any:
         # Whatever needs a dense tensor's shape or storage ends up here: those slots stay empty.
         if name in Tensor.__slots__:
@@ -226,13 +221,6 @@ class NestedTensor(Tensor):
 
     def _open(self) -> tuple[Tensor, Any]:
         return self._buffer, _Shell(self)
-
-
-def _mapping() -> Any:
-    """Return the module for `vmap`, which builds on both layouts and so comes after this one."""
-    from jtransforms.nested import mapping
-
-    return mapping
 
 
 class _Shell:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -349,3 +350,17 @@ def nested_tensor_from_buffer(
                 f"{name}: component {position} (size {size}, strides {steps}, offset {at}) {fault}"
             )
     return StridedTensor(viewing.view_of(buffer), geometry)
+
+
+def _reduce_jagged(input: JaggedTensor) -> tuple[Any, ...]:
+    return nested_tensor_from_jagged, (input._shown(), input.offsets(), input.lengths(), input._dim)
+
+
+def _reduce_strided(input: StridedTensor) -> tuple[Any, ...]:
+    geometry = input._geometry
+    sizes, strides = input._table(geometry.sizes), input._table(geometry.strides)
+    return nested_tensor_from_buffer, (input._buffer, sizes, strides, geometry.offsets)
+
+
+copyreg.pickle(JaggedTensor, _reduce_jagged)
+copyreg.pickle(StridedTensor, _reduce_strided)

@@ -231,11 +231,6 @@ class JaggedTensor(NestedTensor):
         total = tables.fact(action, lambda sizes: int(sizes.sum()), self._rows.sizes())
         return self._packed()._rows_first()[:total]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from jtransforms.nested import nested_tensor_from_jagged
-
-        return nested_tensor_from_jagged, (self._shown(), self.offsets(), self.lengths(), self._dim)
-
 
 def gathered(
     source: Tensor, starts: Value, lengths: Value, dim: int, bound: int | None = None

@@ -230,3 +230,6 @@ def broadcast_by_component(call: Call, rank: int) -> Any:
         return x.expand(count, *x.shape[1:]) if not x.is_nested and is_batched(x) else x
 
     return by_component(call.converted(spread), is_batched)
+
+
+NestedTensor._map = staticmethod(map_nested)  # type: ignore[method-assign, assignment]

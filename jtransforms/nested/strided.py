@@ -237,13 +237,6 @@ class StridedTensor(NestedTensor):
         places = tables.constant(self._geometry.elements())
         return apply(put_rows_p, blank, other._elements(), places)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from jtransforms.nested import nested_tensor_from_buffer
-
-        geometry = self._geometry
-        sizes, strides = self._table(geometry.sizes), self._table(geometry.strides)
-        return nested_tensor_from_buffer, (self._buffer, sizes, strides, geometry.offsets)
-
 
 def viewing_all(components: Sequence[Tensor], buffer: Tensor, rank: int) -> StridedTensor:
     """Return the nested view whose components are the given views of `buffer`."""

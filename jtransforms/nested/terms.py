@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jtransforms.base.subsets import Mask, chosen, merged
-from jtransforms.ops.products.contraction import precision
+from jtransforms.xla.compile import precision
 
 #: Whose rows an array has: the queries' or the keys'.
 QUERIES, KEYS = 0, 1

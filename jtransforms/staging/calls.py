@@ -77,7 +77,7 @@ def trace(name: str, func: Callable[..., Any], form: Form, inputs: Inputs, check
             if list(map(id, _entries(container))) != list(map(id, contents[i]))
         ]
         _compact_lone_views([result, [arguments[i] for i in changed], refilled])
-        region: Any = state.region
+        region = state.region
         outside = list(region.stand_ins.values())
         encoder = Encoder(is_input=False)
         encoder.know(arguments)

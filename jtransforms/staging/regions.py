@@ -134,7 +134,7 @@ def shared_contents(storage: Storage) -> Value:
 
 def observe(key: Hashable, observer: Callable[[], object]) -> None:
     """Let the programs being traced run only while `observer()` equals what it gave after the trace."""
-    region: Any = state.region
+    region = state.region
     while region is not None:
         region.observers[key] = observer
         region = region.parent

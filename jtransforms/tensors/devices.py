@@ -176,9 +176,6 @@ class memory_format(_Named):
 
 MemoryFormat = memory_format
 
-# Pickles name the public module.
-device.__module__ = layout.__module__ = memory_format.__module__ = "jtransforms"
-
 
 def suggested_format(layout: Layout) -> MemoryFormat:
     """Return the named format whose order of dimensions a layout has, gaps or not."""

@@ -35,7 +35,7 @@ def observe(summary: Callable[..., Hashable], *values: Value) -> Any:
     A traced value is known if it is an unchanged input of `jit`, and that program is then
     guarded on the result.
     """
-    region: Any = state.region
+    region = state.region
     pending = []
     while region is not None and not all(map(checks.is_known, values)):
         sources, values = region.trace_back(values)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jtransforms.base import atomic
 from jtransforms.base.types import Value
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.donation import is_large
 from jtransforms.core.primitive import wrappers
-from jtransforms.core.state import Condition, Level, Region, state
+from jtransforms.core.state import Condition, Level, state
 from jtransforms.tensors.devices import at_home, home_of
 from jtransforms.tensors.guards import known_offset, may_intersect
 from jtransforms.tensors.layout import Layout
@@ -27,7 +27,7 @@ class Storage:
     #: The serial of the highest level that was live when this storage was made.
     born = 0
     trace = EAGER
-    region: Region | None = None
+    region: Any = None
     condition: Condition | None = None
     #: Whether this is a generator's state, which advances whichever examples draw from it.
     is_entropy = False

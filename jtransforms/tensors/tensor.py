@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 from jtransforms.base.dtypes import DType
 from jtransforms.base.shapes import wrap_dim
@@ -14,9 +14,6 @@ from jtransforms.tensors.layout import Layout, dense_layout
 from jtransforms.tensors.methods import Methods
 from jtransforms.tensors.storage import Gate, Storage
 from jtransforms.tensors.views.chain import Chain
-
-if TYPE_CHECKING:
-    from jtransforms.dispatch.operator import Operator
 
 
 class Tensor(Methods):
@@ -43,7 +40,7 @@ class Tensor(Methods):
         return id(self)
 
     @classmethod
-    def _intercept(cls, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _intercept(cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator that has an instance of this subclass among its arguments.
 
         Returning `NotImplemented` leaves the call to the next subclass among them.

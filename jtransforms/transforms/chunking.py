@@ -80,7 +80,7 @@ class _Trial(Rehearsal):
         return handle(self._twins[outer], tensor._layout, tensor._chain, tensor._gate)
 
     def note_rebinding(self, storage: Storage) -> None:
-        region: Any = state.region
+        region = state.region
         while region is not storage.region and region is not self:
             region = region.parent
         if region is not storage.region:

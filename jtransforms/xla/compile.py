@@ -24,6 +24,12 @@ MOST_KERNELS = 2048
 _INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
+def precision() -> jax.lax.Precision | None:
+    """Return full precision, as PyTorch uses, unless the user chose one in JAX's configuration."""
+    chosen = jax.config.values["jax_default_matmul_precision"]
+    return jax.lax.Precision.HIGHEST if chosen is None else None
+
+
 class _Ledger:
     """Counts each jitted function's traces, the least recently traced function first."""
 

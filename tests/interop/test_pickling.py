@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 import pickle
 import sys
@@ -145,3 +146,20 @@ def test_deepcopy_works_inside_transforms(compile):
     assert_close(compile(jt.vmap(copy_and_write))(x), (data**2 * scale + data).sum(1))
     assert_close(compile(jt.vmap(jt.grad(copy_and_write)))(x), data * scale + 1)
     assert_close(x, data)
+
+
+def public(path):
+    return functools.reduce(getattr, path.split("."), jt)
+
+
+def test_the_functions_and_classes_that_a_release_pickled_open():
+    saved = pickle.loads((Path(__file__).parent / "format_1_names.pickle").read_bytes())
+    assert saved.pop("FloatTensor")([1]).dtype == jt.float32
+    assert len(saved) > 700
+    assert [path for path, found in saved.items() if found is not public(path)] == []
+
+
+@pytest.mark.parametrize("path", ["Tensor", "no_grad", "vmap", "tanh", "nn.functional.gelu"])
+def test_functions_and_classes_are_pickled_by_their_public_path(path):
+    module, _, name = f"jtransforms.{path}".rpartition(".")
+    assert pickle.dumps(public(path), 0).decode().split()[:2] == [f"c{module}", name]

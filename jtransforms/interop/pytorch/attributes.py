@@ -167,7 +167,7 @@ class Snapshot:
 
 
 def _regions() -> Iterator[Any]:
-    region: Any = state.region
+    region = state.region
     while region is not None:
         yield region
         region = region.parent

@@ -20,8 +20,6 @@ from jtransforms.ops.views.slicing import split_with_sizes
 from jtransforms.tensors.tensor import Tensor
 from jtransforms.tensors.views.kernels import diagonal_scatter_p
 
-__all__ = ["diag", "diag_embed", "diagflat", "trace", "tril", "triu"]
-
 
 @tangent_follows
 @primitive("triangle", linear=True)

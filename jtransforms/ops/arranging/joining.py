@@ -29,27 +29,6 @@ from jtransforms.tensors.devices import suggested_format
 from jtransforms.tensors.layout import dense_strides
 from jtransforms.tensors.tensor import Tensor, wrap
 
-__all__ = [
-    "atleast_1d",
-    "atleast_2d",
-    "atleast_3d",
-    "block_diag",
-    "broadcast_shapes",
-    "broadcast_tensors",
-    "cartesian_prod",
-    "cat",
-    "column_stack",
-    "combinations",
-    "concat",
-    "concatenate",
-    "dstack",
-    "hstack",
-    "meshgrid",
-    "row_stack",
-    "stack",
-    "vstack",
-]
-
 
 @primitive("stack", linear=True)
 def stack_p(*xs: jax.Array, dim: int) -> jax.Array:

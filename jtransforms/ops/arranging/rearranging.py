@@ -22,8 +22,6 @@ from jtransforms.tensors.devices import suggested_format
 from jtransforms.tensors.layout import dense_strides, preserved_strides
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["flip", "fliplr", "flipud", "repeat_interleave", "roll", "rot90", "tile"]
-
 
 @tangent_follows
 @primitive("tile", linear=True)

@@ -19,33 +19,6 @@ from jtransforms.tensors.layout import extent
 from jtransforms.tensors.tensor import Tensor
 from jtransforms.tensors.views.kernels import strided_scatter_p
 
-__all__ = [
-    "alias_copy",
-    "as_strided_copy",
-    "as_strided_scatter",
-    "detach_copy",
-    "diagonal_copy",
-    "diagonal_scatter",
-    "expand_copy",
-    "narrow_copy",
-    "permute_copy",
-    "select_copy",
-    "select_scatter",
-    "slice_copy",
-    "slice_scatter",
-    "split_copy",
-    "split_with_sizes_copy",
-    "squeeze_copy",
-    "t_copy",
-    "transpose_copy",
-    "unbind_copy",
-    "unfold_copy",
-    "unsqueeze_copy",
-    "view_as_complex_copy",
-    "view_as_real_copy",
-    "view_copy",
-]
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 

@@ -22,16 +22,6 @@ from jtransforms.tensors.pytree import refuse_live
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.tensors.views import kinds as views
 
-__all__ = [
-    "get_default_device",
-    "is_complex",
-    "is_floating_point",
-    "is_nonzero",
-    "is_tensor",
-    "numel",
-]
-
-
 _KEEP_TENSOR = "Keep it as a tensor, and return it from the transformed function."
 _BRANCH = "For data-dependent control flow, use jt.cond, jt.while_loop or jt.where."
 

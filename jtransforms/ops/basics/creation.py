@@ -30,24 +30,6 @@ from jtransforms.tensors.devices import (
 from jtransforms.tensors.layout import dense_strides, extent, preserved_strides
 from jtransforms.tensors.tensor import Tensor, wrap
 
-__all__ = [
-    "as_tensor",
-    "asarray",
-    "empty",
-    "empty_like",
-    "empty_permuted",
-    "empty_strided",
-    "from_numpy",
-    "full",
-    "full_like",
-    "ones",
-    "ones_like",
-    "scalar_tensor",
-    "tensor",
-    "zeros",
-    "zeros_like",
-]
-
 
 def _native(data: Any) -> Any:
     """Convert another library's tensor, which has strides of its own. Leave the rest."""

@@ -14,11 +14,6 @@ from jtransforms.ops.basics.conversion import to
 from jtransforms.ops.basics.creation import empty, new_empty, new_tensor, tensor
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor",
-    "HalfTensor", "IntTensor", "LongTensor", "ShortTensor",
-]  # fmt: skip
-
 
 def _sizes_among(name: str, args: tuple[Any, ...]) -> Any:
     """Return the shape that a constructor's arguments spell, or `None` if they hold data."""

@@ -24,8 +24,6 @@ from jtransforms.tensors.access import value_of
 from jtransforms.tensors.devices import FactoryOptions, placed
 from jtransforms.tensors.tensor import Tensor, wrap
 
-__all__ = ["arange", "eye", "linspace", "logspace", "tril_indices", "triu_indices"]
-
 
 @primitive("arange", differentiable=False)
 def arange_p(start: jax.Array, step: jax.Array, *, count: int, dtype: np.dtype[Any]) -> jax.Array:

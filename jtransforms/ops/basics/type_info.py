@@ -12,8 +12,6 @@ from jtransforms.base.dtypes import DType
 from jtransforms.dispatch import apply
 from jtransforms.dispatch.operator import Operand, operator
 
-__all__ = ["can_cast", "finfo", "iinfo", "promote_types", "result_type"]
-
 
 class _Limits:
     def __eq__(self, other: object) -> bool:

@@ -17,8 +17,6 @@ from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.tensors.views import kinds as views
 from jtransforms.xla.tracing import is_tracing
 
-__all__ = ["clone", "fill", "fill_", "resize_as_", "zero_"]
-
 _WRITE = POINTWISE + INPLACE
 _CONTIGUOUS = memory_format.contiguous_format
 

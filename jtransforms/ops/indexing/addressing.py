@@ -74,12 +74,6 @@ def check_same_dtype(name: str, target: Tensor, source: Tensor) -> None:
         )
 
 
-def check_mask(name: str, mask: Tensor) -> None:
-    """Refuse a mask that is not Boolean."""
-    if mask.dtype is not dtypes.bool:
-        raise RuntimeError(f"{name}: expected a mask of dtype bool, got {mask.dtype}. Use .bool().")
-
-
 def set_places(tensor: Tensor, action: str, way_out: str) -> np.ndarray[Any, Any]:
     """Return the indices of the non-zero elements on the host, one row a dimension."""
     return np.argwhere(checks.to_host(access.read(tensor), action, way_out)).T

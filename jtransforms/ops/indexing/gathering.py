@@ -12,7 +12,6 @@ from jtransforms.dispatch.operator import operator
 from jtransforms.ops.indexing.addressing import (
     along,
     check_integers,
-    check_mask,
     check_range,
     check_vector,
     index_tensor,
@@ -21,21 +20,10 @@ from jtransforms.ops.indexing.addressing import (
     slices_of,
 )
 from jtransforms.ops.indexing.kernels import Address, locate_p, nonzero_p, take_p
+from jtransforms.ops.pointwise.choosing import check_mask
 from jtransforms.tensors import access
 from jtransforms.tensors.layout import dense_strides
 from jtransforms.tensors.tensor import Tensor, wrap
-
-__all__ = [
-    "argwhere",
-    "gather",
-    "index_select",
-    "masked_select",
-    "nonzero",
-    "nonzero_static",
-    "take",
-    "take_along_dim",
-    "unravel_index",
-]
 
 
 def check_fits(name: str, index: Tensor, other: Tensor, role: str, dim: int | None = None) -> None:

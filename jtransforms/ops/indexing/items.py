@@ -30,8 +30,6 @@ from jtransforms.tensors import access
 from jtransforms.tensors.layout import Layout, pointwise_strides, view_strides
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["index_put"]
-
 
 class _Part(NamedTuple):
     """The elements of a view that checked integer indices pick."""

@@ -12,7 +12,6 @@ from jtransforms.dispatch.operator import Operand, operator, updating
 from jtransforms.ops.indexing.addressing import (
     along,
     check_integers,
-    check_mask,
     check_range,
     check_same_dtype,
     check_vector,
@@ -23,20 +22,9 @@ from jtransforms.ops.indexing.addressing import (
 from jtransforms.ops.indexing.gathering import at_least_1d, check_fits, expanded, unraveled
 from jtransforms.ops.indexing.kernels import Address, rank_p, take_p
 from jtransforms.ops.indexing.masking import choose, count_set, lined_up
+from jtransforms.ops.pointwise.choosing import check_mask
 from jtransforms.tensors import access
 from jtransforms.tensors.tensor import Tensor, wrap
-
-__all__ = [
-    "index_add",
-    "index_copy",
-    "index_fill",
-    "index_reduce",
-    "masked_scatter",
-    "put",
-    "scatter",
-    "scatter_add",
-    "scatter_reduce",
-]
 
 _REDUCTIONS = {name: name for name in ("sum", "prod", "mean", "amax", "amin")}
 

@@ -12,15 +12,13 @@ import jax.numpy as jnp
 from jtransforms.core import checks
 from jtransforms.core.primitive import Primitive, as_tuple
 from jtransforms.dispatch.apply import copied
-from jtransforms.ops.products.contraction import precision
 from jtransforms.tensors.access import read
 from jtransforms.tensors.tensor import Tensor
+from jtransforms.xla.compile import precision
 
 
 class LinAlgError(RuntimeError):
     """A matrix's contents rule an operation out: it is singular, say, or not positive-definite."""
-
-    __module__ = "jtransforms.linalg"
 
 
 def check_matrix(name: str, A: Tensor, *, square: bool = False, halves: bool = False) -> None:

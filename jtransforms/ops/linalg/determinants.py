@@ -21,8 +21,6 @@ from jtransforms.ops.linalg.spectral import svd_arrays
 from jtransforms.ops.products.contraction import contract_p
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["det", "slogdet"]
-
 #: Up to this size, derivatives come from the sum over all permutations.
 _SMALL = 4
 

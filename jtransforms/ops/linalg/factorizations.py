@@ -27,16 +27,6 @@ from jtransforms.ops.linalg.common import (
 from jtransforms.tensors.access import read
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "cholesky",
-    "cholesky_ex",
-    "householder_product",
-    "lu",
-    "lu_factor",
-    "lu_factor_ex",
-    "qr",
-]
-
 
 class CholeskyResult(NamedTuple):
     L: Tensor

@@ -21,17 +21,6 @@ from jtransforms.ops.products import matrices as products
 from jtransforms.ops.products.labelled import Labels, contract
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "cross",
-    "diagonal",
-    "matmul",
-    "matrix_exp",
-    "matrix_power",
-    "multi_dot",
-    "vander",
-    "vecdot",
-]
-
 #: Reverse mode needs a loop of fixed length. Past a norm of 2**40, derivatives are NaN.
 _MAX_SQUARINGS = 40
 

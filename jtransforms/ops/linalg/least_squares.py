@@ -21,8 +21,6 @@ from jtransforms.ops.products.matrices import check_dtypes
 from jtransforms.tensors.access import read
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["lstsq", "matrix_rank", "pinv"]
-
 _DRIVERS = ("gels", "gelsy", "gelsd", "gelss")
 
 

@@ -16,8 +16,6 @@ from jtransforms.ops.linalg.spectral import svdvals
 from jtransforms.ops.reductions.vector_norms import vector_norm
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["cond", "matrix_norm", "norm", "vector_norm"]
-
 _ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
 
 

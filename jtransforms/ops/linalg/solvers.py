@@ -27,17 +27,6 @@ from jtransforms.ops.linalg.factorizations import check_pivots, first_zero_pivot
 from jtransforms.ops.products.matrices import check_dtypes
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "inv",
-    "inv_ex",
-    "lu_solve",
-    "solve",
-    "solve_ex",
-    "solve_triangular",
-    "tensorinv",
-    "tensorsolve",
-]
-
 
 class InverseResult(NamedTuple):
     inverse: Tensor

@@ -27,8 +27,6 @@ from jtransforms.ops.linalg.solvers import solve_arrays
 from jtransforms.tensors.access import read
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"]
-
 
 class EigenResult(NamedTuple):
     eigenvalues: Tensor

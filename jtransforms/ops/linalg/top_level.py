@@ -20,25 +20,6 @@ from jtransforms.ops.linalg.determinants import SlogdetResult
 from jtransforms.ops.linalg.factorizations import LUResult, QRResult
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "cholesky",
-    "cholesky_inverse",
-    "cholesky_solve",
-    "det",
-    "inverse",
-    "logdet",
-    "lu_solve",
-    "lu_unpack",
-    "matrix_exp",
-    "matrix_power",
-    "pinverse",
-    "qr",
-    "slogdet",
-    "svd",
-    "triangular_solve",
-    "vander",
-]
-
 
 class USVResult(NamedTuple):
     U: Tensor

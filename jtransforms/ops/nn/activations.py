@@ -13,19 +13,12 @@ from jtransforms.base.dtypes import DType
 from jtransforms.base.promotion import Promotion
 from jtransforms.core.errors import api_boundary, warn
 from jtransforms.dispatch.elementwise import Pointwise
+from jtransforms.dispatch.layers import NAMESPACE, floating, functional, real, with_inplace_flag
 from jtransforms.dispatch.operator import Factor, in_place_of, operator
 from jtransforms.dispatch.tags import POINTWISE
-from jtransforms.ops.nn.common import NAMESPACE, floating, functional, real, with_inplace_flag
 from jtransforms.ops.pointwise.signs import magnitude
 from jtransforms.tensors.convert import to_tensor
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = [
-    "celu", "celu_", "elu", "elu_", "gelu", "glu", "hardshrink", "hardsigmoid", "hardswish",
-    "hardtanh", "hardtanh_", "leaky_relu", "leaky_relu_", "log_softmax", "logsigmoid", "mish",
-    "prelu", "relu", "relu6", "relu_", "selu", "selu_", "sigmoid", "silu", "softmax", "softmin",
-    "softplus", "softshrink", "softsign", "tanh", "tanhshrink", "threshold", "threshold_",
-]  # fmt: skip
 
 SELU_ALPHA = 1.6732632423543772848170429916717
 SELU_SCALE = 1.0507009873554804934193349852946

@@ -10,13 +10,11 @@ import jax.numpy as jnp
 
 from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Shape
-from jtransforms.ops.nn.common import floating, functional, fused
+from jtransforms.dispatch.layers import floating, functional, fused
 from jtransforms.ops.nn.dropout import check_rate, draw_mask
-from jtransforms.ops.products.contraction import precision
 from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = ["scaled_dot_product_attention"]
+from jtransforms.xla.compile import precision
 
 _NAME = "scaled_dot_product_attention"
 

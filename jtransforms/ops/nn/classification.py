@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jtransforms.base import dtypes, shapes
 from jtransforms.core import checks, history
-from jtransforms.ops.nn.common import (
+from jtransforms.dispatch.layers import (
     along,
     check_integers,
     check_shape,
@@ -21,14 +21,6 @@ from jtransforms.ops.nn.common import (
 from jtransforms.ops.nn.losses import binary_cross_entropy_with_logits, reduced, reduction_of
 from jtransforms.tensors.access import peek
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = [
-    "cross_entropy",
-    "multi_margin_loss",
-    "multilabel_margin_loss",
-    "multilabel_soft_margin_loss",
-    "nll_loss",
-]
 
 
 def _class_dim(rank: int) -> int:

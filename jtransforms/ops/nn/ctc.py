@@ -10,12 +10,10 @@ import jax.numpy as jnp
 from jtransforms.core import checks
 from jtransforms.core.primitive import primitive
 from jtransforms.dispatch.apply import apply
-from jtransforms.ops.nn.common import check_integers, floating, functional, fused
+from jtransforms.dispatch.layers import check_integers, floating, functional, fused
 from jtransforms.ops.nn.losses import reduced, reduction_of
 from jtransforms.tensors.access import peek
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = ["ctc_loss"]
 
 
 def _log_sum(*terms: jax.Array) -> jax.Array:

@@ -11,16 +11,11 @@ import numpy as np
 
 from jtransforms.base import shapes
 from jtransforms.dispatch.apply import result_type
-from jtransforms.ops.nn.common import at_least, floating, floored, functional, fused
+from jtransforms.dispatch.layers import at_least, floating, floored, functional, fused
 from jtransforms.ops.nn.losses import Loss, reduced, reduction_of
 from jtransforms.ops.reductions.sums import flat_sqrt
 from jtransforms.tensors.convert import to_tensor
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = [
-    "cosine_embedding_loss", "cosine_similarity", "hinge_embedding_loss", "margin_ranking_loss",
-    "pairwise_distance", "pdist", "triplet_margin_loss", "triplet_margin_with_distance_loss",
-]  # fmt: skip
 
 
 @fused("cosine_similarity")

@@ -12,17 +12,12 @@ from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Shape
 from jtransforms.core.errors import warn
 from jtransforms.dispatch.elementwise import Pointwise
+from jtransforms.dispatch.layers import along, floating, functional, fused, with_inplace_flag
 from jtransforms.dispatch.operator import Operand, in_place_of
 from jtransforms.dispatch.tags import POINTWISE, RANDOM
 from jtransforms.ops.nn.activations import SELU_ALPHA, SELU_SCALE, leaky_relu_p
-from jtransforms.ops.nn.common import along, floating, functional, fused, with_inplace_flag
 from jtransforms.ops.random import samplers
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = [
-    "alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d", "feature_alpha_dropout",
-    "gumbel_softmax", "rrelu", "rrelu_",
-]  # fmt: skip
 
 _elementwise = with_inplace_flag(POINTWISE + RANDOM)
 _channelwise = with_inplace_flag(RANDOM)

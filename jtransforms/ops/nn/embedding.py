@@ -12,11 +12,9 @@ from jtransforms.base.types import Value
 from jtransforms.core import checks, values
 from jtransforms.core.primitive import primitive
 from jtransforms.dispatch.apply import apply
-from jtransforms.ops.nn.common import check_integers, check_shape, floating, functional, fused
+from jtransforms.dispatch.layers import check_integers, check_shape, floating, functional, fused
 from jtransforms.tensors.access import peek
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = ["embedding", "embedding_bag", "one_hot"]
 
 
 @values.tangent_follows

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from jtransforms.dispatch.apply import apply
-from jtransforms.ops.nn.common import functional
+from jtransforms.dispatch.layers import functional
 from jtransforms.ops.products.contraction import contract_p
 from jtransforms.ops.products.labelled import contract
 from jtransforms.ops.products.matrices import add_to_product, check_dtypes
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = ["bilinear", "linear"]
 
 
 @functional

@@ -16,17 +16,12 @@ from jtransforms.base.promotion import Promotion
 from jtransforms.core import checks
 from jtransforms.core.errors import warn
 from jtransforms.dispatch.apply import result_type
+from jtransforms.dispatch.layers import Fused, floating, floored, functional, held_constant
 from jtransforms.dispatch.operator import Operand
-from jtransforms.ops.nn.common import Fused, floating, floored, functional, held_constant
 from jtransforms.ops.pointwise.signs import magnitude
 from jtransforms.tensors.access import peek
 from jtransforms.tensors.layout import pointwise_strides
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = [
-    "binary_cross_entropy", "binary_cross_entropy_with_logits", "gaussian_nll_loss", "huber_loss",
-    "kl_div", "l1_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss", "soft_margin_loss",
-]  # fmt: skip
 
 
 def reduction_of(

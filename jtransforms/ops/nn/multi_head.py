@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from jtransforms.base import dtypes
+from jtransforms.dispatch.layers import functional
 from jtransforms.ops.arranging.joining import cat
 from jtransforms.ops.nn.attention import scaled_dot_product_attention
-from jtransforms.ops.nn.common import functional
 from jtransforms.ops.nn.dropout import dropout
 from jtransforms.ops.nn.linear import linear
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = ["multi_head_attention_forward"]
 
 _NAME = "multi_head_attention_forward"
 

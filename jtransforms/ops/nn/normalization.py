@@ -13,21 +13,18 @@ from jtransforms.base.types import Dims, Shape
 from jtransforms.core import history
 from jtransforms.dispatch.apply import apply_many, copied
 from jtransforms.dispatch.elementwise import Pointwise
-from jtransforms.ops.nn.common import along, check_shape, floating, functional, fused, held_constant
+from jtransforms.dispatch.layers import (
+    along,
+    check_shape,
+    floating,
+    functional,
+    fused,
+    held_constant,
+)
 from jtransforms.tensors import access
 from jtransforms.tensors.devices import memory_format, strides_for
 from jtransforms.tensors.storage import all_or_none
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = [
-    "batch_norm",
-    "group_norm",
-    "instance_norm",
-    "layer_norm",
-    "local_response_norm",
-    "normalize",
-    "rms_norm",
-]
 
 
 def _standardized(x: jax.Array, dims: Shape, eps: Any) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -9,18 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from jtransforms.dispatch.apply import apply_many
+from jtransforms.dispatch.layers import check_shape, floating, fused
 from jtransforms.dispatch.operator import operator
 from jtransforms.ops.arranging.joining import cat, stack
-from jtransforms.ops.nn.common import check_shape, floating, fused
 from jtransforms.ops.nn.dropout import check_rate, dropout
 from jtransforms.ops.nn.linear import linear
-from jtransforms.ops.products.contraction import precision
 from jtransforms.ops.products.matrices import check_dtypes
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = [
-    "gru", "gru_cell", "lstm", "lstm_cell", "rnn_relu", "rnn_relu_cell", "rnn_tanh", "rnn_tanh_cell",
-]  # fmt: skip
+from jtransforms.xla.compile import precision
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 

@@ -5,30 +5,8 @@ from __future__ import annotations
 from jtransforms.base.types import Dims
 from jtransforms.ops.nn import dropout as drops
 from jtransforms.ops.nn import normalization
-from jtransforms.ops.nn.activations import (
-    celu,
-    celu_,
-    hardshrink,
-    prelu,
-    relu_,
-    selu,
-    selu_,
-    threshold,
-    threshold_,
-)
-from jtransforms.ops.nn.activations import plain_relu as relu
-from jtransforms.ops.nn.distances import cosine_similarity, pairwise_distance, pdist
-from jtransforms.ops.nn.dropout import rrelu, rrelu_
 from jtransforms.ops.nn.embedding import embedding as functional_embedding
-from jtransforms.ops.nn.normalization import rms_norm
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = [
-    "alpha_dropout", "batch_norm", "celu", "celu_", "cosine_similarity", "dropout", "dropout_",
-    "embedding", "group_norm", "hardshrink", "instance_norm", "layer_norm", "pairwise_distance",
-    "pdist", "prelu", "relu", "relu_", "rms_norm", "rrelu", "rrelu_", "selu", "selu_", "threshold",
-    "threshold_",
-]  # fmt: skip
 
 # `cudnn_enable` and `cudnn_enabled` permit a choice of kernel, which XLA makes here.
 

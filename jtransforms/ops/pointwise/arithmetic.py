@@ -29,12 +29,6 @@ from jtransforms.ops.basics import affine
 from jtransforms.tensors import access
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "add", "addcdiv", "addcmul", "div", "divide", "floor_divide", "fmod", "gcd", "lcm", "lerp",
-    "mul", "multiply", "neg", "negative", "positive", "reciprocal", "remainder", "rsub", "square",
-    "sub", "subtract", "true_divide",
-]  # fmt: skip
-
 
 def _floor_divide(x: jax.Array, y: jax.Array) -> jax.Array:
     x, y = jax.lax.stop_gradient((x, y))

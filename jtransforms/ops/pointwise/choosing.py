@@ -23,15 +23,15 @@ from jtransforms.dispatch.elementwise import (
 )
 from jtransforms.dispatch.operator import OPERATORS, Operand, alias, attach, operator
 from jtransforms.dispatch.tags import POINTWISE
-from jtransforms.ops.indexing.addressing import check_mask
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "clamp", "clamp_max", "clamp_min", "clip", "fmax", "fmin", "heaviside", "masked_fill",
-    "maximum", "minimum", "nan_to_num", "where",
-]  # fmt: skip
-
 where_p = Pointwise("where", jnp.where, masks=1, widen=False, linear=True)
+
+
+def check_mask(name: str, mask: Tensor) -> None:
+    """Refuse a mask that is not Boolean."""
+    if mask.dtype is not dtypes.bool:
+        raise RuntimeError(f"{name}: expected a mask of dtype bool, got {mask.dtype}. Use .bool().")
 
 
 def _stored(name: str, operand: Any, dtype: DType) -> Any:

@@ -18,12 +18,6 @@ from jtransforms.dispatch.tags import ARITHMETIC, POINTWISE
 from jtransforms.tensors import access
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "allclose", "eq", "equal", "ge", "greater", "greater_equal", "gt", "isclose", "isfinite",
-    "isinf", "isnan", "isneginf", "isposinf", "isreal", "le", "less", "less_equal", "lt", "ne",
-    "not_equal",
-]  # fmt: skip
-
 
 def _comparison(name: str, function: Callable[..., Any], symbol: str) -> Binary:
     accepts = ANY if name in ("eq", "ne") else ORDERED

@@ -14,11 +14,6 @@ from jtransforms.dispatch.operator import Operand, operator
 from jtransforms.dispatch.tags import POINTWISE
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift",
-    "bitwise_xor", "logical_and", "logical_not", "logical_or", "logical_xor",
-]  # fmt: skip
-
 
 def _connective(word: str, function: Callable[..., Any]) -> Binary:
     op = Pointwise(f"logical_{word}", function, differentiable=False)

@@ -26,11 +26,6 @@ from jtransforms.dispatch.operator import Operand, operator
 from jtransforms.dispatch.tags import POINTWISE
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "exp", "exp2", "expm1", "float_power", "log", "log1p", "log2", "log10", "logaddexp",
-    "logaddexp2", "logit", "pow", "rsqrt", "sigmoid", "sqrt", "xlogy",
-]  # fmt: skip
-
 #: Whole exponents up to this size are multiplied out. Each one is a compile of its own.
 _SMALL_EXPONENT = 8
 

@@ -25,8 +25,6 @@ from jtransforms.dispatch.operator import Operand, alias, operator
 from jtransforms.dispatch.tags import POINTWISE
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["ceil", "fix", "floor", "frac", "frexp", "ldexp", "nextafter", "round", "trunc"]
-
 
 def _rounding(name: str, function: Callable[..., Any], doc: str) -> Unary:
     return unary(name, function, doc, Promotion.DEFAULT, accepts=REAL, differentiable=False)

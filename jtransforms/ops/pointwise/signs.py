@@ -23,11 +23,6 @@ from jtransforms.dispatch.operator import Operand, alias, operator
 from jtransforms.dispatch.tags import POINTWISE
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "abs", "absolute", "angle", "complex", "conj_physical", "copysign", "hypot", "polar", "sgn",
-    "sign", "signbit",
-]  # fmt: skip
-
 _KEEP, _FLOAT = Promotion.DEFAULT, Promotion.INT_TO_FLOAT
 
 

@@ -11,12 +11,6 @@ from jtransforms.base.promotion import Promotion
 from jtransforms.dispatch.elementwise import ORDERED, binary, special_unary, unary, with_slopes
 from jtransforms.dispatch.operator import alias
 
-__all__ = [
-    "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
-    "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "deg2rad", "rad2deg", "sin", "sinc",
-    "sinh", "tan", "tanh",
-]  # fmt: skip
-
 
 def _sine_ratio(angle: jax.Array) -> jax.Array:
     # Near 0 the derivatives of the quotient cancel badly, and those of the series do not.

@@ -13,11 +13,9 @@ from jtransforms.core.primitive import primitive
 from jtransforms.core.values import widened
 from jtransforms.dispatch.apply import apply
 from jtransforms.dispatch.operator import operator
-from jtransforms.ops.products.contraction import precision
 from jtransforms.ops.products.matrices import check_dtypes
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = ["cdist"]
+from jtransforms.xla.compile import precision
 
 _MODES = (
     "use_mm_for_euclid_dist_if_necessary",

@@ -10,16 +10,11 @@ import jax
 from jtransforms.base.types import Shape, Value
 from jtransforms.core import values
 from jtransforms.core.primitive import primitive
+from jtransforms.xla.compile import precision
 from jtransforms.xla.meshes import has_many_devices
 
 #: Dimensions of the left and of the right operand that go together, in matching order.
 DimPairs: TypeAlias = tuple[Shape, Shape]
-
-
-def precision() -> jax.lax.Precision | None:
-    """Return full precision, as PyTorch uses, unless the user chose one in JAX's configuration."""
-    chosen = jax.config.values["jax_default_matmul_precision"]
-    return jax.lax.Precision.HIGHEST if chosen is None else None
 
 
 @primitive("contract", multilinear=True)

@@ -17,8 +17,6 @@ from jtransforms.ops.products.matrices import check_dtypes
 from jtransforms.tensors.convert import to_tensor
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["einsum"]
-
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 

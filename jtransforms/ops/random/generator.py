@@ -30,11 +30,6 @@ from jtransforms.tensors.convert import from_host, to_tensor
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import EAGER, is_tracing, trace_state
 
-__all__ = [
-    "Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed",
-    "set_rng_state",
-]  # fmt: skip
-
 #: What PyTorch seeds a new generator with.
 _NEW_SEED = 67280421310721
 
@@ -76,7 +71,6 @@ class Generator:
     """A stream of random numbers. Its draws differ from those that PyTorch makes for a seed."""
 
     # Pickles name the public module.
-    __module__ = "jtransforms"
 
     _is_seeded = False
 

@@ -25,11 +25,6 @@ from jtransforms.tensors import access
 from jtransforms.tensors.devices import FactoryOptions, MemoryFormat, at_home, strides_for
 from jtransforms.tensors.tensor import Tensor, wrap
 
-__all__ = [
-    "bernoulli", "binomial", "multinomial", "normal", "poisson", "rand", "rand_like", "randint",
-    "randint_like", "randn", "randn_like", "randperm",
-]  # fmt: skip
-
 _factory = operator(method=False, tags=FACTORY + RANDOM)
 _like = operator(method=False, tags=LIKE + RANDOM)
 

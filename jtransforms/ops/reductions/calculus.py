@@ -19,8 +19,6 @@ from jtransforms.ops.arranging.joining import cat
 from jtransforms.tensors.convert import to_tensor
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["cumulative_trapezoid", "diff", "gradient", "trapezoid", "trapz"]
-
 
 @primitive("gradient")
 def gradient_p(x: jax.Array, spacing: Any, *, dim: int, edge_order: int, dtype: Any) -> jax.Array:

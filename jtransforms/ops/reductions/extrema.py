@@ -27,8 +27,6 @@ from jtransforms.dispatch.tags import REDUCTION
 from jtransforms.ops.pointwise.choosing import maximum, minimum
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["amax", "amin", "aminmax", "argmax", "argmin", "max", "min"]
-
 Reducer = Callable[[jax.Array, Shape], jax.Array]
 
 

@@ -22,8 +22,6 @@ from jtransforms.dispatch.axiswise import (
 from jtransforms.dispatch.operator import operator
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["cummax", "cummin", "cumprod", "cumsum", "log_softmax", "logcumsumexp", "softmax"]
-
 
 def _running_extreme(
     accumulate: Callable[..., jax.Array], x: jax.Array, axis: int

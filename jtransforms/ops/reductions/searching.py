@@ -20,8 +20,6 @@ from jtransforms.ops.basics.creation import tensor
 from jtransforms.tensors.access import read
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["bucketize", "isin", "searchsorted", "unique", "unique_consecutive"]
-
 #: Up to this many candidates, comparing with each is faster than sorting them.
 _FEW = 64
 

@@ -34,19 +34,6 @@ from jtransforms.tensors.access import read
 from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "argsort",
-    "kthvalue",
-    "median",
-    "mode",
-    "msort",
-    "nanmedian",
-    "nanquantile",
-    "quantile",
-    "sort",
-    "topk",
-]
-
 Found = tuple[jax.Array, jax.Array]
 
 _ROUNDINGS = {"lower": jnp.floor, "higher": jnp.ceil, "nearest": jnp.round}

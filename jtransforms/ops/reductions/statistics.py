@@ -20,8 +20,6 @@ from jtransforms.dispatch.operator import operator
 from jtransforms.tensors.access import read
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["bincount", "corrcoef", "cov", "histc", "histogram"]
-
 
 class Histogram(NamedTuple):
     """The result of `histogram`."""

@@ -27,22 +27,6 @@ from jtransforms.dispatch.tags import REDUCTION
 from jtransforms.ops.views.shaping import view
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "all",
-    "any",
-    "count_nonzero",
-    "logsumexp",
-    "mean",
-    "nanmean",
-    "nansum",
-    "prod",
-    "std",
-    "std_mean",
-    "sum",
-    "var",
-    "var_mean",
-]
-
 
 def squared_magnitude(x: jax.Array) -> jax.Array:
     """Inside a kernel, return `|x|²` as a real array."""

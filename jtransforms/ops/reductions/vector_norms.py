@@ -26,8 +26,6 @@ from jtransforms.ops.reductions.extrema import shared_by_ties
 from jtransforms.ops.reductions.sums import flat_sqrt, squared_magnitude
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["dist", "norm", "renorm"]
-
 #: Orders with a formula of their own. Any other is an operand, so that it does not recompile.
 _SPECIAL_ORDERS = (0, 1, 2, math.inf, -math.inf)
 

@@ -21,31 +21,6 @@ from jtransforms.ops.basics.creation import tensor
 from jtransforms.tensors.devices import FactoryOptions
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "fft",
-    "fft2",
-    "fftfreq",
-    "fftn",
-    "fftshift",
-    "hfft",
-    "hfft2",
-    "hfftn",
-    "ifft",
-    "ifft2",
-    "ifftn",
-    "ifftshift",
-    "ihfft",
-    "ihfft2",
-    "ihfftn",
-    "irfft",
-    "irfft2",
-    "irfftn",
-    "rfft",
-    "rfft2",
-    "rfftfreq",
-    "rfftn",
-]
-
 _OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 _REAL_INPUT, _REAL_OUTPUT = ("rfft", "ihfft"), ("irfft", "hfft")
 

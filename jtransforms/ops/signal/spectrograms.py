@@ -26,16 +26,6 @@ from jtransforms.tensors.access import read
 from jtransforms.tensors.devices import FactoryOptions
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = [
-    "bartlett_window",
-    "blackman_window",
-    "hamming_window",
-    "hann_window",
-    "istft",
-    "kaiser_window",
-    "stft",
-]
-
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 #: Where the overlapping windows add up to less, the signal cannot be recovered.
 _MIN_ENVELOPE = 1e-11

@@ -7,21 +7,12 @@ from typing import Any
 
 from jtransforms.base import shapes
 from jtransforms.base.types import Shape
-from jtransforms.ops.nn.common import functional
+from jtransforms.dispatch.layers import functional
 from jtransforms.ops.spatial import pooling_kernels as kernels
 from jtransforms.ops.spatial import windows
 from jtransforms.ops.spatial.pooling import maxima
 from jtransforms.ops.spatial.windows import Slide, Window, apply_in_format
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = [
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-]
 
 
 def _adaptive_size(name: str, rank: int, input: Tensor, output_size: Any) -> Shape:

@@ -8,12 +8,10 @@ from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Dims
 from jtransforms.core.primitive import Primitive
 from jtransforms.dispatch.apply import evaluate
-from jtransforms.ops.nn.common import functional
+from jtransforms.dispatch.layers import functional
 from jtransforms.ops.spatial import windows
 from jtransforms.ops.spatial.convolution_kernels import convolve_p, to_input_p
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
 
 def _check_operands(

@@ -19,9 +19,9 @@ from jtransforms.base.types import Shape, Value
 from jtransforms.core import values
 from jtransforms.core.primitive import primitive
 from jtransforms.core.values import widened
-from jtransforms.ops.products.contraction import precision
 from jtransforms.ops.spatial import convolution_patches as patches
 from jtransforms.ops.spatial.windows import Slide, Window, output_size
+from jtransforms.xla.compile import precision
 
 #: With more elements than this, one example's patches are too far from fitting in the cache.
 _MAX_PATCH_ELEMENTS = 2**21

@@ -17,8 +17,8 @@ import numpy as np
 from jax import lax
 
 from jtransforms.base.types import Shape
-from jtransforms.ops.products.contraction import precision
 from jtransforms.ops.spatial.windows import Window, output_size
+from jtransforms.xla.compile import precision
 
 #: How many elements the patches of one tile should have.
 TILE_ELEMENTS = 2**18

@@ -16,14 +16,12 @@ from jtransforms.core.errors import warn
 from jtransforms.core.primitive import primitive
 from jtransforms.core.values import widened
 from jtransforms.dispatch.apply import apply
-from jtransforms.ops.nn.common import functional
-from jtransforms.ops.products.contraction import precision
+from jtransforms.dispatch.layers import functional
 from jtransforms.ops.spatial import windows
 from jtransforms.ops.spatial.pooling_kernels import flattened
 from jtransforms.ops.spatial.resampling import cubic
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = ["affine_grid", "grid_sample"]
+from jtransforms.xla.compile import precision
 
 
 def _confined(place: jax.Array, size: int, padding: str, align_corners: bool) -> jax.Array:

@@ -12,12 +12,10 @@ from jtransforms.base.types import Dims, Number
 from jtransforms.core.primitive import primitive
 from jtransforms.core.values import cast_array, tangent_follows
 from jtransforms.dispatch.apply import apply, copied
-from jtransforms.ops.nn.common import functional
+from jtransforms.dispatch.layers import functional
 from jtransforms.ops.spatial import windows
 from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = ["pad"]
 
 #: How much to add before and after each of the last dimensions. A negative amount crops.
 Widths = tuple[tuple[int, int], ...]

@@ -13,13 +13,11 @@ from jtransforms.core import history
 from jtransforms.core.primitive import primitive
 from jtransforms.core.values import tangent_follows
 from jtransforms.dispatch.apply import apply
-from jtransforms.ops.nn.common import functional
+from jtransforms.dispatch.layers import functional
 from jtransforms.ops.spatial import windows
 from jtransforms.ops.spatial.windows import Window
 from jtransforms.tensors.access import read
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = ["channel_shuffle", "fold", "pixel_shuffle", "pixel_unshuffle", "unfold"]
 
 
 def _patches(x: jax.Array, window: Window) -> jax.Array:

@@ -7,23 +7,11 @@ from typing import Any
 
 from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Dims
-from jtransforms.ops.nn.common import functional
+from jtransforms.dispatch.layers import functional
 from jtransforms.ops.spatial import pooling_kernels as kernels
 from jtransforms.ops.spatial import windows
 from jtransforms.ops.spatial.windows import Slide, Window, apply_in_format
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = [
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "lp_pool1d",
-    "lp_pool2d",
-    "lp_pool3d",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-]
 
 
 def _read_window(

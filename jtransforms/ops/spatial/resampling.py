@@ -14,12 +14,10 @@ from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Dims, Shape
 from jtransforms.core.primitive import primitive
 from jtransforms.core.values import tangent_follows, widened
-from jtransforms.ops.nn.common import functional
+from jtransforms.dispatch.layers import functional
 from jtransforms.ops.spatial import windows
 from jtransforms.ops.spatial.adaptive_pooling import adaptive_average
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = ["interpolate"]
 
 Table: TypeAlias = np.ndarray[Any, Any]
 

@@ -6,7 +6,6 @@ from jtransforms.base import shapes
 from jtransforms.base.types import Dims, Number
 from jtransforms.dispatch.operator import operator
 from jtransforms.ops.spatial import adaptive_pooling, padding
-from jtransforms.ops.spatial.adaptive_pooling import adaptive_avg_pool1d
 from jtransforms.ops.spatial.convolution import (
     conv1d,
     conv2d,
@@ -15,29 +14,7 @@ from jtransforms.ops.spatial.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from jtransforms.ops.spatial.patches import channel_shuffle, pixel_shuffle, pixel_unshuffle
-from jtransforms.ops.spatial.pooling import avg_pool1d, max_pool1d, max_pool2d, max_pool3d
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = [
-    "adaptive_avg_pool1d",
-    "adaptive_max_pool1d",
-    "avg_pool1d",
-    "channel_shuffle",
-    "constant_pad_nd",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-    "convolution",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-    "pixel_shuffle",
-    "pixel_unshuffle",
-]
 
 
 @operator(method=False)

@@ -7,14 +7,12 @@ import math
 from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Dims
 from jtransforms.core import checks
-from jtransforms.ops.nn.common import functional
+from jtransforms.dispatch.layers import functional
 from jtransforms.ops.spatial import pooling_kernels as kernels
 from jtransforms.ops.spatial import windows
 from jtransforms.ops.spatial.windows import apply_in_format
 from jtransforms.tensors.access import read
 from jtransforms.tensors.tensor import Tensor
-
-__all__ = ["max_unpool1d", "max_unpool2d", "max_unpool3d"]
 
 
 def _max_unpool(

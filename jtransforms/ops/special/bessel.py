@@ -9,8 +9,6 @@ import jax.numpy as jnp
 
 from jtransforms.dispatch.elementwise import ORDERED, limits_of, special_unary, unary, with_slopes
 
-__all__ = ["i0"]
-
 
 def _i1_slope(t: jax.Array, result: jax.Array, x: jax.Array) -> jax.Array:
     is_tiny = jnp.abs(x) <= limits_of(x.dtype).eps

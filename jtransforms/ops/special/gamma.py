@@ -16,8 +16,6 @@ from jtransforms.dispatch.operator import Operand, operator
 from jtransforms.dispatch.tags import POINTWISE
 from jtransforms.tensors.tensor import Tensor
 
-__all__ = ["digamma", "lgamma", "mvlgamma", "polygamma"]
-
 _FLOAT = Promotion.INT_TO_FLOAT
 
 

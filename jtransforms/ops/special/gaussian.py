@@ -10,8 +10,6 @@ from jax.scipy import special
 
 from jtransforms.dispatch.elementwise import ORDERED, special_unary, unary, with_slopes
 
-__all__ = ["erf", "erfc", "erfinv"]
-
 _ROOT_PI, _ROOT_TWO = math.sqrt(math.pi), math.sqrt(2)
 
 

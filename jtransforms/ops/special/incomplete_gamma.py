@@ -17,8 +17,6 @@ import numpy as np
 from jtransforms.base.dtypes import FLOATING
 from jtransforms.dispatch.elementwise import binary
 
-__all__ = ["igamma", "igammac"]
-
 #: From this `a` on, the expansion reaches double precision for `abs(eta) < 1`.
 _LARGE = 100
 #: From this `a` on, the smaller of the two functions underflows for every other `eta`.

@@ -19,19 +19,6 @@ from jtransforms.tensors.views import kinds as views
 from jtransforms.tensors.views.kernels import Cut
 from jtransforms.xla.tracing import is_tracing
 
-__all__ = [
-    "conj",
-    "detach",
-    "imag",
-    "is_conj",
-    "is_neg",
-    "real",
-    "resolve_conj",
-    "resolve_neg",
-    "view_as_complex",
-    "view_as_real",
-]
-
 #: These views treat each element on its own.
 _ELEMENTWISE_VIEW = VIEW + POINTWISE
 

@@ -19,26 +19,6 @@ from jtransforms.tensors.tensor import Tensor
 from jtransforms.tensors.viewing import view_of
 from jtransforms.tensors.views import kinds as views
 
-__all__ = [
-    "adjoint",
-    "as_strided",
-    "broadcast_to",
-    "diagonal",
-    "flatten",
-    "moveaxis",
-    "movedim",
-    "permute",
-    "ravel",
-    "reshape",
-    "squeeze",
-    "swapaxes",
-    "swapdims",
-    "t",
-    "transpose",
-    "unflatten",
-    "unsqueeze",
-]
-
 
 def _reshaped(input: Tensor, shape: Shape, strides: Shape | None = None) -> Tensor:
     steps = () if shape == input._layout.shape else (views.reshape(shape=shape),)

@@ -16,19 +16,6 @@ from jtransforms.tensors.viewing import view_of
 from jtransforms.tensors.views import kinds as views
 from jtransforms.tensors.views.kernels import Cut, wrap_index_p
 
-__all__ = [
-    "chunk",
-    "dsplit",
-    "hsplit",
-    "narrow",
-    "select",
-    "split",
-    "split_with_sizes",
-    "tensor_split",
-    "unbind",
-    "vsplit",
-]
-
 
 def _dim_of(name: str, input: Tensor, dim: int) -> tuple[int, int]:
     if not input.ndim:

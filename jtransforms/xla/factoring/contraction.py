@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
-from jtransforms.ops.products.contraction import precision
+from jtransforms.xla.compile import precision
 from jtransforms.xla.factoring import terms
 from jtransforms.xla.factoring.factors import Factor, Labels, Reader, rows_of, spread
 from jtransforms.xla.factoring.terms import Term

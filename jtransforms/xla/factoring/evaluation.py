@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jtransforms.ops.products.contraction import precision
+from jtransforms.xla.compile import precision
 from jtransforms.xla.factoring import contraction, forms, terms
 from jtransforms.xla.factoring.factors import Reader, operations
 from jtransforms.xla.factoring.forms import Blocks, Form, Reduction, Square, Sum, Total
