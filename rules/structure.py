@@ -56,14 +56,6 @@ def _accumulate(x: Pair, y: Pair) -> Pair:
     return Pair(values.accumulate(with_bdim_at(x, bdim, size), with_bdim_at(y, bdim, size)), bdim)
 
 
-@batch_rule(kernels.keep_if_faulted_p)
-def _keep_if_faulted(fault: Pair, old: Pair, new: Pair) -> Pair:
-    size = batch_size(old, new)
-    return Pair(
-        kernels.keep_if_faulted_p(fault.value, ensure_bdim(old, size), ensure_bdim(new, size)), 0
-    )
-
-
 @batch_rule(kernels.bitcast_p)
 def _bitcast(x: Pair, *, dtype: Any) -> Pair:
     return Pair(kernels.bitcast_p(bdim_to_front(x), dtype=dtype), 0)

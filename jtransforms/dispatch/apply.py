@@ -12,9 +12,9 @@ from jtransforms.base import dtypes
 from jtransforms.base.dtypes import DType
 from jtransforms.base.promotion import combine_tiers, promote_types
 from jtransforms.base.types import FAR, Shape, Value
-from jtransforms.core import history, values
+from jtransforms.core import conditions, history, values
 from jtransforms.core.primitive import Primitive, innermost, is_concrete, unshared
-from jtransforms.tensors import access
+from jtransforms.tensors import access, writing
 from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import is_tracing, x64
@@ -113,20 +113,22 @@ class Update:
         target = self.target
         operands = [access.value_of(operand) for operand in self.operands]
         storage = access.locate(target)
-        is_whole = not target._chain and target._gate is None and not access.is_conditional(storage)
+        is_whole = (
+            not target._chain and target._gate is None and not writing.is_conditional(storage)
+        )
         if is_whole and all(map(is_concrete, (storage.value, *operands))) and not is_tracing():
             storage.check_writable(name, target._layout)
             kernel = self.op.compiled(self.static, donate=storage.can_donate)
             try:
-                access.overwrite(storage, kernel, *operands)
+                writing.overwrite(storage, kernel, *operands)
             except (TypeError, ValueError, IndexError):
                 explain(self.op, (storage.value, *operands), self.static)
                 raise
             return
-        is_guarded = self.droppable is not None and access.is_faultable(storage)
+        is_guarded = self.droppable is not None and writing.is_faultable(storage)
         if self.droppable is not None and is_guarded:
             index = values.cast(operands[self.droppable], dtypes.int64)
             far = values.full(index.shape, FAR, index.dtype)
-            operands[self.droppable] = access.unless_faulted(far, index)
+            operands[self.droppable] = conditions.select(writing.is_sound(), index, far)
         result = evaluate(self.op, (access.read(target), *operands), self.static)[0]
-        access.write(target, result, name, is_guarded=is_guarded, is_new=True)
+        writing.write(target, result, name, is_guarded=is_guarded, is_new=True)

@@ -19,7 +19,7 @@ from jtransforms.dispatch.apply import Update
 from jtransforms.dispatch.arguments import Signature, subclasses_among
 from jtransforms.dispatch.shortcuts import Shortcuts
 from jtransforms.dispatch.tags import HOST, VIEW, Tags
-from jtransforms.tensors import access, trees, viewing
+from jtransforms.tensors import access, trees, viewing, writing
 from jtransforms.tensors.convert import as_array_like
 from jtransforms.tensors.methods import Methods
 from jtransforms.tensors.storage import all_or_none
@@ -153,7 +153,7 @@ def _write_out(name: str, result: Any, out: Any) -> Any:
     for value, target in zip(results, targets, strict=True):
         _check_cast(name, value, target)
         if type(target) is Tensor and target.shape == value.shape:
-            access.check_write(target, name)
+            writing.check_write(target, name)
 
     def fill() -> None:
         for value, target in zip(results, targets, strict=True):
@@ -192,7 +192,7 @@ def _in_place_form(op: Operator) -> Operator:
                 f"shape {input._layout.shape} of the tensor. Use {op.name} instead."
             )
         is_new = result._storage.owned and not result._chain and result is not input
-        access.write(input, access.read(result), name, is_new=is_new)
+        writing.write(input, access.read(result), name, is_new=is_new)
         return input
 
     in_place.__doc__ = f"The in-place form of `{op.name}`."

@@ -18,6 +18,7 @@ from jax.extend.core import take_current_trace
 
 from jtransforms.base import atomic
 from jtransforms.base.types import Value
+from jtransforms.core import conditions
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.donation import is_large
 from jtransforms.core.primitive import is_concrete, unshared
@@ -28,7 +29,7 @@ from jtransforms.staging.executable import Executable
 from jtransforms.staging.inputs import Inputs, Tracing
 from jtransforms.staging.packing import Form, Packer, can_stage, unpack
 from jtransforms.staging.templates import Template, export
-from jtransforms.tensors import access
+from jtransforms.tensors import access, writing
 from jtransforms.tensors.storage import Storage
 from jtransforms.xla.sealing import traced
 from jtransforms.xla.tracing import EAGER, is_tracing, x64
@@ -333,8 +334,10 @@ class Program:
         edges = self.record(leaves, bound.packer.edges, node_for=node_for)
         new_values = [unpack(form, leaves, edges) for form in self.writes.values()]
         for position, storage in enumerate(written):
-            if access.is_faultable(storage) and storage.value is not None:
-                new_values[position] = access.unless_faulted(storage.value, new_values[position])
+            if writing.is_faultable(storage) and storage.value is not None:
+                new_values[position] = conditions.select(
+                    writing.is_sound(), new_values[position], storage.value
+                )
 
         def commit(_: None) -> None:
             regions.commit(self.name, written, old_values, new_values)

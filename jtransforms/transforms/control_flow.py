@@ -14,7 +14,7 @@ from jtransforms.core.primitive import innermost, unshared
 from jtransforms.staging.bodies import Values
 from jtransforms.staging.branches import branch
 from jtransforms.staging.loops import GO, Schedule, loop
-from jtransforms.tensors import access, convert, trees
+from jtransforms.tensors import access, convert, trees, writing
 from jtransforms.tensors.tensor import wrap
 
 
@@ -195,5 +195,5 @@ def scan(
     final, ys = loop("scan", Schedule(lengths.pop(), reverse), step, dict(enumerate(start)), given)
     for i, sequence in enumerate(sequences):
         if ("x", i) in ys:
-            access.write(sequence, ys["x", i], "scan")
+            writing.write(sequence, ys["x", i], "scan")
     return _packed(structure, final), _packed(y_structure[0], ys)

@@ -16,7 +16,7 @@ from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import has_derivative, shed, top_level
 from jtransforms.core.rebatch import add_batch
 from jtransforms.core.state import state
-from jtransforms.tensors import access, convert, trees, viewing
+from jtransforms.tensors import access, convert, trees, viewing, writing
 from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.transforms.function_context import (
@@ -165,7 +165,7 @@ def _call(function: type[Function], leaves: list[Any], structure: trees.Structur
     for place, (leaf, value) in enumerate(zip(results, computed, strict=True)):
         if id(leaf) in dirty:
             results[place] = originals[id(leaf)]
-            access.write(results[place], value, name)
+            writing.write(results[place], value, name)
         elif value is not None:
             results[place] = wrap(value, preserved_strides(leaf._layout))
     returned = trees.unflatten(arrangement, results)
@@ -227,7 +227,7 @@ def _call_vmap(
     for leaf, batch, (_, bdim) in zip(leaves, batches, pairs, strict=True):
         if type(batch) is Tensor and access.locate(batch).version:
             value = access.read(batch)
-            access.write(leaf, value if bdim is None else add_batch(value, level, bdim), name)
+            writing.write(leaf, value if bdim is None else add_batch(value, level, bdim), name)
             results = [leaf if s == id(batch) else r for s, r in zip(sources, results, strict=True)]
     return trees.unflatten(arrangement, results)
 

@@ -10,7 +10,7 @@ from jtransforms.base import dtypes
 from jtransforms.base.types import Value
 from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel
 from jtransforms.core.primitive import shed
-from jtransforms.tensors import access, convert, trees, viewing
+from jtransforms.tensors import access, convert, trees, viewing, writing
 from jtransforms.tensors.guards import may_intersect
 from jtransforms.tensors.layout import Layout, overlaps_itself
 from jtransforms.tensors.storage import Storage, all_or_none
@@ -167,11 +167,11 @@ def run(
                 f"{tuple(primals[i].shape)} that it also reaches another way, as a second argument "
                 "or a captured tensor. Pass a clone."
             )
-        access.check_write(primals[i], name)
+        writing.check_write(primals[i], name)
 
     def write_back() -> None:
         for i in written:
-            access.write(primals[i], access.read(copies[i]), name, is_new=True)
+            writing.write(primals[i], access.read(copies[i]), name, is_new=True)
 
     all_or_none([sources[i] for i in written if len(written) > 1], write_back)
     for view in list(level.views.values()) if isinstance(level, GradLevel) else ():

@@ -25,7 +25,7 @@ from jtransforms.core.state import state
 from jtransforms.interop.pytorch import containers, mirrors
 from jtransforms.interop.pytorch.running import lock
 from jtransforms.interop.pytorch.tensors import Leftover, Proxy, borrowed, is_plain
-from jtransforms.tensors import access, convert
+from jtransforms.tensors import access, convert, writing
 from jtransforms.tensors.storage import Storage
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import is_tracing
@@ -230,5 +230,5 @@ def _carry_out(changes: list[_Change], depth: int) -> None:
 
     has_run = values.full((), True, bool)
     if state.region is not None and state.region.fault is not None:
-        has_run = access.unless_faulted(values.zeros_like(has_run), has_run)
+        has_run = writing.is_sound()
     _Outlet(has_run).on_arrival = repeat  # the last to arrive

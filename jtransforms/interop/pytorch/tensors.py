@@ -17,7 +17,7 @@ from jtransforms.core.batching import VmapLevel, last_example
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import Level, state
 from jtransforms.interop.pytorch.mirrors import linked, on_host, plainly, to_ours, to_torch
-from jtransforms.tensors import access
+from jtransforms.tensors import access, writing
 from jtransforms.tensors.storage import Storage, undoing
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import is_tracing
@@ -150,7 +150,7 @@ class Borrowed(threading.local):
         name = "functional_call (a PyTorch tensor that the module writes to)"
         undo.append(undoing(access.locate(home) for home, _ in written))
         for home, own in written:
-            access.write(home, access.read(own), name)
+            writing.write(home, access.read(own), name)
 
 
 class _Copy(NamedTuple):

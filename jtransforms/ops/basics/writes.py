@@ -10,7 +10,7 @@ from jtransforms.dispatch.apply import copied
 from jtransforms.dispatch.operator import Operand, operator
 from jtransforms.dispatch.tags import INPLACE, POINTWISE, VIEW
 from jtransforms.ops.views.shaping import as_strided
-from jtransforms.tensors import access, viewing
+from jtransforms.tensors import access, viewing, writing
 from jtransforms.tensors.devices import MemoryFormat, memory_format, strides_for, suggested_format
 from jtransforms.tensors.layout import is_packed
 from jtransforms.tensors.tensor import Tensor, wrap
@@ -66,10 +66,10 @@ def is_same_view(first: Tensor, second: Tensor) -> bool:
 def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     """Write `src`, broadcast and converted, into the tensor. JAX never blocks on a copy."""
     if not isinstance(src, Tensor):
-        access.write(input, src, "copy_")
+        writing.write(input, src, "copy_")
     elif not is_same_view(input, src):  # `x[i] += y` ends by assigning the view to itself
         shapes.check_broadcasts_to("copy_", src._layout.shape, input._layout.shape)
-        access.write(input, access.read(src), "copy_")
+        writing.write(input, access.read(src), "copy_")
     return input
 
 
@@ -78,7 +78,7 @@ def fill_(input: Tensor, value: Operand) -> Tensor:
     """Set every element to a number, or to the value of a 0-d tensor."""
     if isinstance(value, Tensor) and value.ndim:
         raise RuntimeError(f"fill_ needs a number or a 0-d tensor, got shape {tuple(value.shape)}")
-    access.write(input, access.value_of(value), "fill_")
+    writing.write(input, access.value_of(value), "fill_")
     return input
 
 
@@ -92,7 +92,7 @@ def fill(input: Tensor, value: Operand) -> Tensor:
 @operator(tags=_WRITE)
 def zero_(input: Tensor) -> Tensor:
     """Set every element to zero."""
-    access.write(input, 0, "zero_")
+    writing.write(input, 0, "zero_")
     return input
 
 

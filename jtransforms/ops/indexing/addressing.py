@@ -14,7 +14,7 @@ from jtransforms.core import checks, values
 from jtransforms.core.state import state
 from jtransforms.dispatch.apply import Update, apply_many
 from jtransforms.ops.indexing.kernels import Address, locate_p, put_p, reduce_p
-from jtransforms.tensors import access
+from jtransforms.tensors import access, writing
 from jtransforms.tensors.convert import from_host
 from jtransforms.tensors.layout import overlaps_itself
 from jtransforms.tensors.tensor import Tensor, handle, wrap
@@ -96,19 +96,20 @@ class Scatter(Update):
 
     def commit(self, name: str) -> None:
         """Change the target itself."""
-        Update.commit(self._on_base() if self._is_needle() else self, name)
+        Update.commit(self._on_base() if self._skips_the_view() else self, name)
 
     def _part_shape(self) -> Shape:
         index_shape = shapes.broadcast(*(index._layout.shape for index in self.operands[1:]))
         at: Address = self.static["at"]
         return at.part_shape(self.target._layout.shape, index_shape)
 
-    def _is_needle(self) -> bool:
+    def _skips_the_view(self) -> bool:
         target, layout = self.target, self.target._layout
         if not target._chain or layout.mapped or not layout.strided or layout.conj or layout.neg:
             return False
         base = access.locate(target).layout
-        is_small = 0 < 64 * math.prod(self._part_shape()) < layout.numel and layout.numel >= 2**14
+        count = math.prod(self._part_shape())
+        is_small = count > 0 and writing.scatter_is_cheaper(count, layout)
         is_plain = target._gate is None and layout.dtype is base.dtype and not _is_pinned(target)
         return is_small and is_plain and not overlaps_itself(layout.shape, layout.strides)
 

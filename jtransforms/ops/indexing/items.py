@@ -26,7 +26,7 @@ from jtransforms.ops.indexing.addressing import (
 from jtransforms.ops.indexing.kernels import Address, take_p
 from jtransforms.ops.indexing.selection import Selection
 from jtransforms.ops.indexing.subscripts import Subscript, is_mask, is_unknown, parse
-from jtransforms.tensors import access
+from jtransforms.tensors import access, writing
 from jtransforms.tensors.layout import Layout, pointwise_strides, view_strides
 from jtransforms.tensors.tensor import Tensor
 
@@ -166,12 +166,12 @@ def setitem(input: Tensor, index: Any, value: Operand) -> None:
         if isinstance(change, Update):
             change.commit("setitem")
         else:
-            access.write(target, access.read(change), "setitem")
+            writing.write(target, access.read(change), "setitem")
     elif not isinstance(value, Tensor):
-        access.write(target, value, "setitem")
+        writing.write(target, value, "setitem")
     elif not is_same_view(target, value):
         value = _fitted("setitem", value, target._layout.shape)
-        access.write(target, access.read(value), "setitem")
+        writing.write(target, access.read(value), "setitem")
 
 
 @operator(inplace=True)

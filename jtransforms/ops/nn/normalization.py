@@ -21,7 +21,7 @@ from jtransforms.dispatch.layers import (
     fused,
     held_constant,
 )
-from jtransforms.tensors import access
+from jtransforms.tensors import access, writing
 from jtransforms.tensors.devices import memory_format, strides_for
 from jtransforms.tensors.storage import all_or_none
 from jtransforms.tensors.tensor import Tensor
@@ -184,7 +184,7 @@ def _update_running(name: str, momentum: float, *pairs: tuple[Tensor, Tensor]) -
         for running, statistic in pairs:
             average = running_average_p.on(running, statistic, momentum, dtype=running.dtype)
             value = history.detach(access.read(average))
-            access.write(running, value, f"{name} (running statistics)", is_new=True)
+            writing.write(running, value, f"{name} (running statistics)", is_new=True)
 
     all_or_none([access.locate(running) for running, _ in pairs], update)
 

@@ -25,7 +25,7 @@ from jtransforms.core.errors import api_boundary
 from jtransforms.core.primitive import primitive
 from jtransforms.core.state import state
 from jtransforms.dispatch.apply import copied
-from jtransforms.tensors import access, devices
+from jtransforms.tensors import access, devices, writing
 from jtransforms.tensors.convert import from_host, to_tensor
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import EAGER, is_tracing, trace_state
@@ -96,7 +96,7 @@ class Generator:
     def _replace(self, name: str, words: Value) -> Self:
         with lock:
             self._check_writable(name)
-            access.write(self._state, words, name)
+            writing.write(self._state, words, name)
             self._is_seeded = True
             for note in AFTER_SEEDING if self is default_generator else ():
                 note()
@@ -233,4 +233,4 @@ def next_key(name: str, generator: Generator | None) -> Iterator[Value]:
             if level.randomness == "different":
                 key = example_key_p(key, level.example_indices())
         yield key
-        access.write(generator._state, successor, name, is_new=True)
+        writing.write(generator._state, successor, name, is_new=True)

@@ -16,7 +16,7 @@ from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.primitive import Primitive, register, wrappers
 from jtransforms.core.values import cast_array
 from jtransforms.ops.random.generator import Generator, next_key, typed_key
-from jtransforms.tensors import access
+from jtransforms.tensors import access, writing
 from jtransforms.tensors.devices import FactoryOptions, placed
 from jtransforms.tensors.tensor import Tensor, wrap
 
@@ -74,7 +74,7 @@ class Sampler(Primitive):
             _check_unshared(name, target, key)
             operands, layout = map(access.value_of, parameters), target._layout
             samples = self(key, *operands, shape=layout.shape, dtype=layout.dtype.dtype, **static)
-            access.write(target, samples, name, is_new=True)
+            writing.write(target, samples, name, is_new=True)
         return target
 
 

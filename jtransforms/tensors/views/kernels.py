@@ -190,8 +190,3 @@ def as_complex_p(x: jax.Array) -> jax.Array:
 @primitive("negate", linear=True)
 def negate_p(x: jax.Array) -> jax.Array:
     return lax.neg(x)
-
-
-@primitive("keep_if_faulted", linear=True)
-def keep_if_faulted_p(fault: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-    return jnp.where(fault[0] != 0, old, new)
