@@ -39,6 +39,7 @@ class BatchedTensor(Wrapper):
 
     __slots__ = ("bdim",)
 
+    outlives_level = False
     level: VmapLevel
 
     def __init__(self, value: Value, level: VmapLevel, bdim: int) -> None:

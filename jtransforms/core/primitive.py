@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -26,6 +26,9 @@ class Wrapper:
     """A value tagged with the level that gives it meaning."""
 
     __slots__ = ("level", "value")
+
+    #: Whether it stands for the value inside once its level has ended.
+    outlives_level: ClassVar[bool] = True
 
     value: Value
     level: Level

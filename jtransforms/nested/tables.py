@@ -19,7 +19,7 @@ from jtransforms.base import dtypes
 from jtransforms.base.types import Value
 from jtransforms.core import checks
 from jtransforms.core.primitive import Primitive, is_concrete
-from jtransforms.tensors import convert, guards
+from jtransforms.tensors import convert, facts
 
 #: `formula(xp, *tables, *sizes)` gives one integer or Boolean array.
 Formula = Callable[..., Any]
@@ -80,7 +80,7 @@ def try_fact(summary: Callable[..., Hashable], *tables: Value) -> Any:
     """Return `summary` of the tables' contents, or `None`. `jit` is then guarded on the answer."""
     roots: list[Value] = []
     steps = [_replay(table, roots) for table in tables]
-    return guards.observe(lambda *contents: summary(*(step(contents) for step in steps)), *roots)
+    return facts.observe(lambda *contents: summary(*(step(contents) for step in steps)), *roots)
 
 
 def fact(action: str, summary: Callable[..., Hashable], *tables: Value) -> Any:

@@ -10,9 +10,10 @@ from typing import Any
 
 from jtransforms.base.types import Value
 from jtransforms.core.state import state
+from jtransforms.staging.assumptions import Call
 from jtransforms.staging.encoding import Decoder, Encoder, Form
 from jtransforms.staging.inputs import Inputs
-from jtransforms.staging.program import Bound, Program
+from jtransforms.staging.program import Program
 from jtransforms.tensors import access, trees, viewing
 from jtransforms.tensors.layout import Layout, overlaps_itself, preserved_strides
 from jtransforms.tensors.storage import Storage
@@ -104,7 +105,7 @@ def _successor(storage: Storage) -> Storage:
     return storage
 
 
-def call(program: Program, bound: Bound, encoder: Encoder, **options: Any) -> Any:
+def call(program: Program, bound: Call, encoder: Encoder, **options: Any) -> Any:
     """Run a program from `trace`, with its effects on the encoded arguments. See `Program.run`."""
     effects: _Effects = program.notes
     for position, _ in effects.rebound:
@@ -112,7 +113,7 @@ def call(program: Program, bound: Bound, encoder: Encoder, **options: Any) -> An
     return program.run(bound, functools.partial(_finish, program, bound, encoder), **options)
 
 
-def _finish(program: Program, bound: Bound, encoder: Encoder, results: list[Value]) -> Any:
+def _finish(program: Program, bound: Call, encoder: Encoder, results: list[Value]) -> Any:
     effects: _Effects = program.notes
     is_eager = not (state.levels or state.region) and not is_tracing()
     exclusive = program.exclusive if is_eager else ()

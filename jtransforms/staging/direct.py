@@ -12,7 +12,9 @@ from jtransforms.base.types import Value
 from jtransforms.core import checks
 from jtransforms.core.state import state
 from jtransforms.dispatch.shortcuts import describe
+from jtransforms.staging.assumptions import Call
 from jtransforms.staging.encoding import Decoder
+from jtransforms.staging.packing import Packer
 from jtransforms.staging.program import Program
 from jtransforms.tensors.storage import Storage
 from jtransforms.tensors.tensor import Tensor, handle
@@ -68,7 +70,9 @@ class DirectCalls:
             if key is None or key not in self._programs:
                 return NotImplemented
             program, storages = self._programs[key], [tensor._storage for tensor in tensors]
-            if program.escaped or not program.accepts(given):
+            if program.escaped or (
+                program.assumptions and not program.serves(Call(storages, Packer(given)))
+            ):
                 return NotImplemented
             outputs, effects = program.execute(storages, given, store), program.notes
         made = [

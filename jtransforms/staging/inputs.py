@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import set_current_trace
 
 from jtransforms.base import dtypes
 from jtransforms.base.types import Value
-from jtransforms.core.checks import passes
-from jtransforms.core.primitive import is_concrete
 from jtransforms.core.state import state
 from jtransforms.core.tape import Edge, Node
+from jtransforms.staging.assumptions import (
+    Assumption,
+    Call,
+    Captured,
+    Fact,
+    Passes,
+    StartsAt,
+    Unaliased,
+    Unchanged,
+)
 from jtransforms.staging.packing import Form, Packer, unpack
 from jtransforms.staging.regions import Region
 from jtransforms.tensors import access
-from jtransforms.tensors.guards import Guard
 from jtransforms.tensors.storage import Storage
 from jtransforms.xla.meshes import explicit_sharding, has_many_devices
 from jtransforms.xla.tracing import x64
@@ -64,32 +69,6 @@ def _type_of(value: Value) -> Any:
     return value.shape, value.dtype, getattr(value, "weak_type", False)
 
 
-@dataclass(slots=True)
-class Capture:
-    """A storage that the function closes over, and what the trace assumed about it."""
-
-    storage: Storage
-    layout_version: int
-    form: Form = None
-    #: Its position among the explicit storages, if it was one of them too.
-    position: int | None = None
-
-
-class Precondition(NamedTuple):
-    """A check on one of a program's arrays, which the host makes so that no call waits for a verdict.
-
-    A call that fails it gets another trace, which makes the check in its place among the writes.
-    """
-
-    place: int
-    is_bad: Callable[[Any], Any]
-
-    def holds(self, leaves: Sequence[Value]) -> bool:
-        """Return whether a call's array is known to pass."""
-        array = leaves[self.place]
-        return is_concrete(array) and passes(np.asarray(array), self.is_bad)
-
-
 class Tracing(Region):
     """Gives each captured storage placeholders, which end up among the jaxpr's constants."""
 
@@ -99,20 +78,36 @@ class Tracing(Region):
         self.packer = inputs.packer.copy()
         self.leaves: list[Value] = []
         self.edges: dict[int, list[Edge]] = {}
-        self.captures: dict[Storage, Capture] = {}
+        self.captures: dict[Storage, Captured] = {}
         self.outer_trace: Any = None
-        self.guards: list[Guard] = []
-        self.preconditions: dict[Hashable, Precondition] = {}
+        self._checked: dict[Hashable, Passes] = {}
+        self._facts: list[Fact] = []
+
+    def assumptions(self) -> list[Assumption]:
+        """Return what the finished trace took for granted, in the order in which to check it."""
+        inners = enumerate(self.stand_ins.values())
+        return [
+            *(Unchanged(key, look, look()) for key, look in self.watched.items()),
+            *self.captures.values(),
+            *[Unaliased()] * bool(self.captures),
+            *self._checked.values(),
+            *self._facts,
+            *(StartsAt(at, self.starts[inner]) for at, inner in inners if inner in self.starts),
+        ]
+
+    def assume_fact(self, summary: Callable[..., Hashable], sources: Any, fact: Hashable) -> None:
+        """Note what `facts.observe` found."""
+        self._facts.append(Fact(summary, sources, fact))
 
     def vouches_for(self, array: Value, is_bad: Callable[[Any], Any]) -> bool:
         (place,), _ = self.trace_back([array])
         is_small = type(array.size) is int and array.size < _MOST_CHECKED_ON_HOST
         if type(place) is not int or not is_small or has_many_devices():
             return False
-        precondition = Precondition(place, is_bad)
-        if not precondition.holds(self.packer.leaves):
+        assumption = Passes(place, is_bad)
+        if not assumption.holds(Call([], self.packer)):
             return False
-        self.preconditions[place, is_bad] = precondition
+        self._checked[place, is_bad] = assumption
         return True
 
     def trace_back(self, values: Sequence[Value]) -> tuple[Sequence[Any], Sequence[Value]]:
@@ -124,10 +119,10 @@ class Tracing(Region):
         outer = self.outside(storage)
         if outer not in self.captures and outer in self.stand_ins:
             position = self.inputs.storages.index(outer)
-            self.captures[outer] = Capture(storage, storage.layout_version, position=position)
+            self.captures[outer] = Captured(storage, storage.layout_version, position=position)
         elif outer not in self.captures:
             form = self.packer.pack(access.contents(outer))
-            self.captures[outer] = Capture(storage, storage.layout_version, form)
+            self.captures[outer] = Captured(storage, storage.layout_version, form)
             self.admit(outer, self.rebuild(form))
         return super().stand_in(storage)
 

@@ -24,8 +24,8 @@ class Packer:
 
     __slots__ = ("edges", "leaves")
 
-    def __init__(self) -> None:
-        self.leaves: list[Value] = []
+    def __init__(self, leaves: Sequence[Value] = ()) -> None:
+        self.leaves = list(leaves)
         self.edges: dict[int, list[Edge]] = {}
 
     def pack(self, value: Value) -> Form:
@@ -57,8 +57,7 @@ class Packer:
 
     def copy(self) -> Packer:
         """Return a packer that continues from here on its own."""
-        other = Packer()
-        other.leaves = self.leaves.copy()
+        other = Packer(self.leaves)
         other.edges = {depth: edges.copy() for depth, edges in self.edges.items()}
         return other
 

@@ -19,12 +19,12 @@ from jax.extend.core import take_current_trace
 from jtransforms.base import atomic
 from jtransforms.base.types import Value
 from jtransforms.core import conditions
-from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.donation import is_large
 from jtransforms.core.primitive import is_concrete, unshared
 from jtransforms.core.state import state
 from jtransforms.core.tape import Backward, Edge, Node
 from jtransforms.staging import regions
+from jtransforms.staging.assumptions import Call, Passes
 from jtransforms.staging.executable import Executable
 from jtransforms.staging.inputs import Inputs, Tracing
 from jtransforms.staging.packing import Form, Packer, can_stage, unpack
@@ -67,14 +67,6 @@ class Tape:
         return program.run(bound, list)
 
 
-@dataclass(slots=True)
-class Bound:
-    """The explicit and the captured inputs of one call."""
-
-    storages: list[Storage]
-    packer: Packer
-
-
 class Program:
     """A traced function. Build it under the levels, and with the inputs, of a real call."""
 
@@ -103,30 +95,23 @@ class Program:
             self.executable = Executable(closed, region)
 
         jax.make_jaxpr(enclosing)()
-        self.captures = list(region.captures.values())
-        self._guards = region.guards
-        self.preconditions = list(region.preconditions.values())
-        self._starts = [
-            (position, region.starts[inner])
-            for position, inner in enumerate(region.stand_ins.values())
-            if inner in region.starts
-        ]
+        self.assumptions = region.assumptions()
+        self._captures = bool(region.captures)
         #: Tensors that the trace made and kept. The program holds their first contents, so it is
         #: stale once there are any: a new trace will capture them.
         self.escaped = region.escaped
-        self._observed = [(key, look, look()) for key, look in region.observers.items()]
         closes_over_edges = any(type(x) is not int for t in self.tapes.values() for x in t.inputs)
         #: False if the program holds something that ends with this call.
         self.is_reusable = not (
             closes_over_edges
             or self.executable.closed_over
-            or any(capture.storage.trace != EAGER for capture in self.captures)
+            or any(capture.storage.trace != EAGER for capture in region.captures.values())
         )
         forms = [*self.results, *self.writes.values(), *[self.fault] * (self.fault is not None)]
         #: Whether it sees only its explicit inputs, and each form is the position of an output.
         self.is_self_contained = (
             self.is_reusable
-            and not (self.captures or self._guards or self._observed or self.tapes)
+            and not (region.captures or region.watched or self.tapes)
             and not self.executable.has_callbacks
             and forms == sorted(self.exclusive)
         )
@@ -194,45 +179,16 @@ class Program:
         }
         return outputs
 
-    def accepts(self, leaves: Sequence[Value]) -> bool:
-        """Return whether a call's arrays pass the checks that the program leaves out."""
-        return not self.preconditions or all(each.holds(leaves) for each in self.preconditions)
-
-    def bind(self, inputs: Inputs) -> Bound | None:
+    def bind(self, inputs: Inputs) -> Call | None:
         """Add the captured storages to a call's inputs, or return `None` if the trace does not fit."""
-        for key, look, seen in self._observed:
-            if look() != seen:
-                return None
-            regions.observe(key, look)
-        if not (self.captures or self._guards or self._starts):
-            return (
-                Bound(inputs.storages, inputs.packer)
-                if self.accepts(inputs.packer.leaves)
-                else None
-            )
-        storages, packer, explicit = (
-            inputs.storages.copy(),
-            inputs.packer.copy(),
-            set(inputs.storages),
-        )
-        for capture in self.captures:
-            if capture.storage.layout_version != capture.layout_version:
-                return None
-            storage = access.resolve(capture.storage)
-            value = storage.value
-            if capture.position is not None:
-                if storage is not storages[capture.position]:
-                    return None
-                continue
-            has_escaped = type(value) is BatchedTensor and not value.is_alive
-            if has_escaped or storage in explicit or packer.pack(value) != capture.form:
-                return None
-            storages.append(storage)
-        holds = self.accepts(packer.leaves) and all(
-            guard.holds(packer.leaves) for guard in self._guards
-        )
-        holds = holds and all(storages[at].start() == start for at, start in self._starts)
-        return Bound(storages, packer) if holds else None
+        call = Call(inputs.storages, inputs.packer)
+        if self._captures:
+            call = Call(inputs.storages.copy(), inputs.packer.copy())
+        return call if self.serves(call) else None
+
+    def serves(self, call: Call) -> bool:
+        """Return whether all that the trace took for granted is true of a call."""
+        return all(assumption.holds(call) for assumption in self.assumptions)
 
     def leaves_after(self, leaves: list[Value], outputs: Sequence[Value]) -> list[Value]:
         """Return the leaves that the forms of results, writes and saved values refer to."""
@@ -266,7 +222,7 @@ class Program:
 
     def run(
         self,
-        bound: Bound,
+        bound: Call,
         finish: Callable[[list[Value]], R],
         *,
         compile: bool = True,
@@ -303,7 +259,7 @@ class Program:
 
     def _start(
         self,
-        bound: Bound,
+        bound: Call,
         written: list[Storage],
         compile: bool,
         node_for: Any,
@@ -360,7 +316,7 @@ class Programs:
 
     def get(
         self, key: Hashable, inputs: Inputs, trace: Callable[[], Program]
-    ) -> tuple[Program, Bound]:
+    ) -> tuple[Program, Call]:
         """Return a program that fits a call, tracing one if need be, with the call's inputs."""
         key = key, inputs.key()
         for program in self._by_key.get(key, ()):
@@ -372,7 +328,9 @@ class Programs:
             earlier = self._by_key.pop(key, [])
             variants = [program, *earlier[: self._MOST_VARIANTS - 1]]
             # One that was traced for a bad index must not take the good calls.
-            self._by_key[key] = sorted(variants, key=lambda each: -len(each.preconditions))
+            self._by_key[key] = sorted(
+                variants, key=lambda each: -sum(type(x) is Passes for x in each.assumptions)
+            )
             for oldest in list(self._by_key)[: -self._MOST_KEYS]:
                 self._by_key.pop(oldest, None)
         bound = program.bind(inputs)

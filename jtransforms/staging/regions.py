@@ -39,8 +39,8 @@ class Region:
         self.finished = False
         #: The stand-in of each outside storage, as the enclosing region knows it.
         self.stand_ins: dict[Storage, Storage] = {}
-        #: See `observe`.
-        self.observers: dict[Hashable, Callable[[], object]] = {}
+        #: See `watch`.
+        self.watched: dict[Hashable, Callable[[], object]] = {}
         #: The storages that were made here, and that have since been used outside.
         self.escaped: list[Storage] = []
         self.starts: dict[Storage, int | None] = {}
@@ -132,11 +132,11 @@ def shared_contents(storage: Storage) -> Value:
         return access.contents(storage)
 
 
-def observe(key: Hashable, observer: Callable[[], object]) -> None:
-    """Let the programs being traced run only while `observer()` equals what it gave after the trace."""
+def watch(key: Hashable, look: Callable[[], object]) -> None:
+    """Let the programs being traced run only while `look()` equals what it gave after the trace."""
     region = state.region
     while region is not None:
-        region.observers[key] = observer
+        region.watched[key] = look
         region = region.parent
 
 

@@ -12,7 +12,7 @@ from jtransforms.core.donation import is_large
 from jtransforms.core.primitive import wrappers
 from jtransforms.core.state import Condition, Level, state
 from jtransforms.tensors.devices import at_home, home_of
-from jtransforms.tensors.guards import known_offset, may_intersect
+from jtransforms.tensors.facts import known_offset, may_intersect
 from jtransforms.tensors.layout import Layout
 from jtransforms.tensors.views.chain import Chain
 from jtransforms.xla.tracing import EAGER, is_tracing, trace_state

@@ -11,7 +11,7 @@ from jtransforms.core.autodiff import GradLevel
 from jtransforms.core.checks import check
 from jtransforms.core.state import state
 from jtransforms.tensors.access import contents, is_differentiated, locate, read, resolve, settle
-from jtransforms.tensors.guards import known_offset
+from jtransforms.tensors.facts import known_offset
 from jtransforms.tensors.layout import (
     Layout,
     dense_layout,

@@ -11,7 +11,7 @@ from jtransforms.base.types import Value
 from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel
 from jtransforms.core.primitive import shed
 from jtransforms.tensors import access, convert, trees, viewing, writing
-from jtransforms.tensors.guards import may_intersect
+from jtransforms.tensors.facts import may_intersect
 from jtransforms.tensors.layout import Layout, overlaps_itself
 from jtransforms.tensors.storage import Storage, all_or_none
 from jtransforms.tensors.tensor import Tensor, handle, wrap

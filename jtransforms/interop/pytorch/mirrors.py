@@ -131,7 +131,7 @@ def linked(tensor: torch.Tensor) -> Tensor:
     """Return a tensor whose writes reach PyTorch's. A compiled program reads that afresh on each call."""
     storage = mirror(tensor)
     look = storage.refreshed if storage.is_inherited else functools.partial(mirror, tensor)
-    regions.observe(storage, look)
+    regions.watch(storage, look)
     return handle(storage, storage.layout)
 
 

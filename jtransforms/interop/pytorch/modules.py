@@ -161,7 +161,7 @@ def call(
 ) -> Any:
     """Return a module's result. If it assigns to a name in one of the dicts, that gets the tensor."""
     internals.check()
-    regions.observe(id(module), functools.partial(Settings, module))
+    regions.watch(id(module), functools.partial(Settings, module))
     given = {
         _full_name(module, name): (dictionary, name)
         for dictionary in dictionaries

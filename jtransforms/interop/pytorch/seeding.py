@@ -53,4 +53,4 @@ def _synchronize() -> None:
 def follow_pytorch() -> None:
     """Call this before a module's first draw. A compiled program repeats it before each run."""
     _synchronize()
-    regions.observe(_synchronize, _synchronize)
+    regions.watch(_synchronize, _synchronize)

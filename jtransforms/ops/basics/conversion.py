@@ -16,7 +16,7 @@ from jtransforms.core.primitive import Wrapper, unshared
 from jtransforms.dispatch.apply import apply
 from jtransforms.dispatch.operator import attach, attribute, operator
 from jtransforms.dispatch.tags import HOST, POINTWISE
-from jtransforms.tensors import access, convert, devices, guards, viewing
+from jtransforms.tensors import access, convert, devices, facts, viewing
 from jtransforms.tensors.devices import MemoryFormat, suggested_format
 from jtransforms.tensors.pytree import refuse_live
 from jtransforms.tensors.tensor import Tensor, wrap
@@ -189,7 +189,7 @@ def is_tensor(obj: object) -> bool:
 def storage_offset(input: Tensor) -> int:
     """Return the position of the first element in the storage."""
     start = viewing.storage_start("storage_offset", input)
-    if (known := guards.known_offset(input._layout)) is not None:
+    if (known := facts.known_offset(input._layout)) is not None:
         return start + known
     offset = views.offset_value(input._layout)
     return start + int(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,25 +15,11 @@ from jtransforms.core.state import state
 from jtransforms.tensors.layout import Layout
 
 
-class Guard(NamedTuple):
-    """What one program assumed."""
-
-    summary: Callable[..., Hashable]
-    #: Each argument of `summary`: a position among the program's arrays, or else a value.
-    sources: list[int | Value]
-    fact: Hashable
-
-    def holds(self, leaves: Sequence[Value]) -> bool:
-        """Return whether the fact is also true of another call's arrays."""
-        values = [leaves[source] if type(source) is int else source for source in self.sources]
-        return bool(observe(self.summary, *values) == self.fact)
-
-
 def observe(summary: Callable[..., Hashable], *values: Value) -> Any:
     """Return `summary` of the values as NumPy arrays, or `None` if their contents are unknown.
 
-    A traced value is known if it is an unchanged input of `jit`, and that program is then
-    guarded on the result.
+    A traced value is known if it is an unchanged input of `jit`, and that program then
+    assumes the result.
     """
     region = state.region
     pending = []
@@ -46,7 +32,7 @@ def observe(summary: Callable[..., Hashable], *values: Value) -> Any:
         return None
     fact = summary(*(np.asarray(constants.evaluate(innermost(value))) for value in values))
     for region, sources in pending:
-        region.guards.append(Guard(summary, sources, fact))
+        region.assume_fact(summary, sources, fact)
     return fact
 
 
@@ -60,7 +46,7 @@ def observe_layouts(summary: Callable[..., Hashable], *layouts: Layout) -> Any:
     indices = [index for layout in layouts for index, _ in layout.shifts]
     if not indices:
         return summary(*layouts)
-    # A guard outlives the trace, so it must not hold the traced indices.
+    # An assumption outlives the trace, so it must not hold the traced indices.
     bare = [x.but(shifts=tuple((None, stride) for _, stride in x.shifts)) for x in layouts]
 
     def placed_summary(*known: Any) -> Hashable:
