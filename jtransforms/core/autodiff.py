@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -14,6 +15,7 @@ from jtransforms.core.state import Level, state
 from jtransforms.core.tape import Node
 
 
+@jax.tree_util.register_pytree_node_class
 class TensorWrapper(Wrapper):
     """A value that a differentiating level tracks.
 
@@ -29,19 +31,11 @@ class TensorWrapper(Wrapper):
         self.level = level
         self.history = history
 
-
-def _flatten(wrapper: TensorWrapper) -> tuple[tuple[Value, Value], tuple[Any, Any]]:
-    if isinstance(wrapper.level, JvpLevel):
-        return (wrapper.value, wrapper.history), (wrapper.level, None)
-    return (wrapper.value, None), (wrapper.level, wrapper.history)
-
-
-def _unflatten(tags: tuple[Any, Any], children: Any) -> TensorWrapper:
-    (level, edge), (value, tangent) = tags, children
-    return TensorWrapper(value, level, tangent if edge is None else edge)
-
-
-jax.tree_util.register_pytree_node(TensorWrapper, _flatten, _unflatten)
+    def tree_flatten(self) -> tuple[tuple[Value, ...], tuple[Level, Any]]:
+        """An edge is the tag, and a tangent is a second part."""
+        if self.level.has_tape:
+            return (self.value,), (self.level, self.history)
+        return (self.value, self.history), (self.level, None)
 
 
 class DifferentiatingLevel(Level):
@@ -64,11 +58,16 @@ class DifferentiatingLevel(Level):
         """Undo `unwrap`."""
         return value if history is None else TensorWrapper(value, self, history)
 
+    def join(self, parts: Sequence[Value], tag: Any) -> Value:
+        """Return the value with its edge or its tangent."""
+        return TensorWrapper(parts[0], self, tag if self.has_tape else parts[1])
+
 
 class GradLevel(DifferentiatingLevel):
     """A running `grad` or `vjp`. It records even inside an outer `no_grad`."""
 
     kind = "grad"
+    has_tape = True
     obeys_no_grad = True
 
     def __init__(self) -> None:

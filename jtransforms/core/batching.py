@@ -34,6 +34,7 @@ def raise_escaped() -> NoReturn:
     )
 
 
+@jax.tree_util.register_pytree_node_class
 class BatchedTensor(Wrapper):
     """One value for each example, stacked along `bdim`, which the user does not see."""
 
@@ -57,12 +58,9 @@ class BatchedTensor(Wrapper):
         """Raise: there is no one value that the batch could stand for."""
         raise_escaped()
 
-
-jax.tree_util.register_pytree_node(
-    BatchedTensor,
-    lambda batched: ((batched.value,), (batched.level, batched.bdim)),
-    lambda tags, children: BatchedTensor(next(iter(children)), *tags),
-)
+    def tree_flatten(self) -> tuple[tuple[Value, ...], tuple[Level, Any]]:
+        """The tag is the batch dimension."""
+        return (self.value,), (self.level, self.bdim)
 
 
 def is_batched(value: Value, level: VmapLevel | None = None) -> bool:
@@ -119,6 +117,10 @@ class VmapLevel(Level):
     def wrap(self, value: Value, bdim: int | None) -> Value:
         """Undo `unwrap`."""
         return value if bdim is None else BatchedTensor(value, self, bdim)
+
+    def join(self, parts: Sequence[Value], tag: Any) -> Value:
+        """Return the batch with its examples along dimension `tag`."""
+        return BatchedTensor(parts[0], self, tag)
 
     def process(self, op: Primitive, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
         """Apply the primitive's batch rule."""

@@ -11,7 +11,7 @@ from jax.core import Tracer
 from jtransforms.base.types import Value
 from jtransforms.core import constants
 from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel, TensorWrapper
-from jtransforms.core.batching import BatchedTensor, VmapLevel
+from jtransforms.core.batching import VmapLevel
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import Wrapper, has_derivative, innermost, shed, top_level, wrappers
 from jtransforms.core.rebatch import with_bdim_at
@@ -58,16 +58,12 @@ def may_be_tracked(value: Value, chosen: Choice = every_level) -> bool:
 def detach(value: Value, chosen: Choice = every_level) -> Value:
     """Make a value a constant for the chosen levels, and for JAX's own derivatives."""
     value = shed(value)
-    if isinstance(value, BatchedTensor):
-        return BatchedTensor(detach(value.value, chosen), value.level, value.bdim)
-    if isinstance(value, TensorWrapper):
-        inner = detach(value.value, chosen)
-        if chosen(value.level):
-            return inner
-        is_edge = isinstance(value.level, GradLevel)
-        history = value.history if is_edge else detach(value.history, chosen)
-        return TensorWrapper(inner, value.level, history)
-    return jax.lax.stop_gradient(value) if _may_be_tracked_by_jax(value) else value
+    if not isinstance(value, Wrapper):
+        return jax.lax.stop_gradient(value) if _may_be_tracked_by_jax(value) else value
+    parts, (level, tag) = value.tree_flatten()
+    if isinstance(level, DifferentiatingLevel) and chosen(level):
+        return detach(value.value, chosen)
+    return level.join([detach(part, chosen) for part in parts], tag)
 
 
 def copy_of(value: Value) -> Value:
@@ -96,7 +92,7 @@ def graft(new: Value, old: Value, chosen: Choice = every_level) -> Value:
     if isinstance(level, VmapLevel):
         with grad_mode(True, floor=0):  # aligning `old` must not lose its history
             new, old = (with_bdim_at(level.unwrap(v), 0, level.size) for v in (new, old))
-        return BatchedTensor(graft(new, old, chosen), level, 0)
+        return level.wrap(graft(new, old, chosen), 0)
     assert isinstance(level, DifferentiatingLevel)
     (new, new_history), (old, old_history) = level.unwrap(new), level.unwrap(old)
     return level.wrap(graft(new, old, chosen), old_history if chosen(level) else new_history)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -58,6 +58,15 @@ class Wrapper:
     def after_death(self) -> Value:
         """Return what this wrapper stands for once its level has ended."""
         return self.value
+
+    def tree_flatten(self) -> tuple[tuple[Value, ...], tuple[Level, Any]]:
+        """Return the values inside, `value` first, and the level with a tag for the rest."""
+        raise NotImplementedError
+
+    @staticmethod
+    def tree_unflatten(tags: tuple[Level, Any], parts: Sequence[Value]) -> Value:
+        """Undo `tree_flatten`."""
+        return tags[0].join(parts, tags[1])
 
 
 def shed(value: Value) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
@@ -21,6 +22,8 @@ class Level:
     kind: ClassVar[str]
     #: Whether `signature` is all that a program traced under this level depends on.
     can_stage = False
+    #: Whether its wrappers' tags are edges of a tape, which differ from call to call.
+    has_tape = False
 
     def __init__(self) -> None:
         #: Unique, and greater than that of every enclosing level.
@@ -48,6 +51,10 @@ class Level:
 
     def process(self, op: Any, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
         """Run `op`, given that this is the highest level among its operands."""
+        raise NotImplementedError
+
+    def join(self, parts: Sequence[Value], tag: Any) -> Value:
+        """Return the wrapper of this level that flattens into these parts and this tag."""
         raise NotImplementedError
 
     def signature(self) -> tuple[Any, ...]:

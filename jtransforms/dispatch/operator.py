@@ -18,7 +18,7 @@ from jtransforms.core.state import snapshot, state
 from jtransforms.dispatch.apply import Update
 from jtransforms.dispatch.arguments import Signature, subclasses_among
 from jtransforms.dispatch.shortcuts import Shortcuts
-from jtransforms.dispatch.tags import HOST, VIEW, Tags
+from jtransforms.dispatch.tags import HOST, SUBSCRIPT, VIEW, Tags
 from jtransforms.tensors import access, trees, viewing, writing
 from jtransforms.tensors.convert import as_array_like
 from jtransforms.tensors.methods import Methods
@@ -88,13 +88,12 @@ OPERATORS: dict[str, Operator] = {}
 METHODS: dict[str, Any] = {}
 
 
-_NO_SHORTCUT = (*VIEW, *HOST, "attribute")
-_SUBSCRIPTS = ("__getitem__", "__setitem__")
+_NO_SHORTCUT = (*VIEW, *HOST, *SUBSCRIPT, "attribute")
 
 
 def _entry_point(op: Operator) -> Callable[..., Any]:
     function, ready = op.function, op.signature.ready
-    has_shortcuts = op.tags.isdisjoint(_NO_SHORTCUT) and op.name not in _SUBSCRIPTS
+    has_shortcuts = op.tags.isdisjoint(_NO_SHORTCUT)
     shortcuts = Shortcuts(op.dispatch, "arithmetic" in op.tags) if has_shortcuts else None
 
     # These only read, and would hold up other threads while they wait for the device.

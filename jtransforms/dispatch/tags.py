@@ -25,3 +25,5 @@ LIKE: Tags = ("like",)
 RANDOM: Tags = ("random",)
 #: Gives something other than a tensor, which depends on the contents.
 HOST: Tags = ("host",)
+#: Takes what stands between square brackets.
+SUBSCRIPT: Tags = ("subscript",)

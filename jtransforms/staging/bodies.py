@@ -38,8 +38,10 @@ class Retrace(Exception):
 class Context:
     """What one loop or branch has learnt about its bodies. It lasts over all attempts to trace them."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, hoists: bool = False) -> None:
         self.name = name
+        #: Whether kernels of invariant operands run outside the bodies.
+        self.hoists = hoists
         #: For each level, the keys whose values it wraps.
         self.wrapped: dict[Level, set[Hashable]] = collections.defaultdict(set)
         #: The outside storages that the bodies write to.
@@ -117,7 +119,6 @@ class _Body(Region):
         super().__init__(context.name)
         self.context = context
         self.captured: dict[Storage, Value] = {}
-        self.hoists = context.name == "scan" and any(isinstance(x, GradLevel) for x in state.levels)
 
     def capture(self, outer: Storage) -> Value:
         value = self.captured[outer] = super().capture(outer)
@@ -125,8 +126,7 @@ class _Body(Region):
         return value
 
     def run(self, op: Primitive, kernel: Callable[..., Any], operands: tuple[Value, ...]) -> Any:
-        # Otherwise the tape would keep a copy of `weight.t()` for every step.
-        is_known = self.hoists and PRIMITIVES.get(op.name) is op
+        is_known = self.context.hoists and PRIMITIVES.get(op.name) is op
         if (
             is_known
             and any(hasattr(x, "shape") for x in operands)

@@ -34,13 +34,15 @@ class Schedule:
 
     length: int | None
     reverse: bool = False
+    #: Whether to compute what all steps share once, or a tape would keep `weight.t()` for each.
+    hoists: bool = False
 
 
 def loop(
     name: str, schedule: Schedule, body: Body, carry: Values, xs: Values
 ) -> tuple[Values, Values]:
     """Run a body, which may write to outside tensors, over the leading dimension of `xs`."""
-    context = Context(name)
+    context = Context(name, schedule.hoists and any(level.has_tape for level in state.levels))
     context.note_invariant([*carry.values(), *xs.values()])
     peeler = _Peeler(context, schedule)
 
@@ -227,7 +229,7 @@ class _Backward:
                     after[source] = values.accumulate(total, cotangent)
             return present(after), present(y)
 
-        backwards = replace(self.schedule, reverse=not self.schedule.reverse)
+        backwards = replace(self.schedule, reverse=not self.schedule.reverse, hoists=True)
         final, ys = loop("scan", backwards, step, carry, xs)
         wanted = names[: len(self.carried)] + [s for s in self.sources if s[0] != "carry"]
         return list(map((final | ys).get, wanted))

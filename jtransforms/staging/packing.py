@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from types import NoneType
+from typing import Any, NamedTuple, TypeAlias
 
 from jtransforms.base.types import Value
-from jtransforms.core.autodiff import GradLevel, TensorWrapper
-from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.primitive import Wrapper, shed
 from jtransforms.core.state import state
 from jtransforms.core.tape import Edge
 
-#: `None`, a leaf's index, or a wrapper as (kind, depth, form inside, tag). The tag is a batch
-#: dimension, an edge's index, or a tangent's form. Levels appear by depth, never by identity.
-Form: TypeAlias = Any
 
-_NOT_LEAVES = frozenset({type(None), BatchedTensor, TensorWrapper})
+class Wrapped(NamedTuple):
+    """A wrapper without its arrays. It names its level by depth, so that it serves later calls."""
+
+    depth: int
+    parts: tuple[Form, ...]
+    #: The wrapper's own tag, but for an edge its index.
+    tag: Any
+
+
+#: `None`, a leaf's index, or `Wrapped`.
+Form: TypeAlias = Any
 
 
 class Packer:
@@ -35,22 +41,19 @@ class Packer:
                 return None
             self.leaves.append(value)
             return len(self.leaves) - 1
-        level = value.level
-        if not level.alive:
+        if not value.level.alive:
             return self.pack(shed(value))
-        inner = self.pack(value.value)
-        if isinstance(value, BatchedTensor):
-            return "batch", level.depth, inner, value.bdim
-        assert isinstance(value, TensorWrapper)
-        if not isinstance(level, GradLevel):
-            return "tangent", level.depth, inner, self.pack(value.history)
+        parts, (level, tag) = value.tree_flatten()
+        forms = tuple(map(self.pack, parts))
+        if not level.has_tape:
+            return Wrapped(level.depth, forms, tag)
         edges = self.edges.setdefault(level.depth, [])
-        edges.append(value.history)
-        return "edge", level.depth, inner, len(edges) - 1
+        edges.append(tag)
+        return Wrapped(level.depth, forms, len(edges) - 1)
 
     def pack_all(self, values: list[Value]) -> tuple[Form, ...]:
         """Take in several values, and return their forms."""
-        if not _NOT_LEAVES.isdisjoint(map(type, values)):
+        if any(issubclass(kind, (Wrapper, NoneType)) for kind in set(map(type, values))):
             return tuple(map(self.pack, values))
         self.leaves += values
         return tuple(range(len(self.leaves) - len(values), len(self.leaves)))
@@ -64,13 +67,11 @@ class Packer:
 
 def unpack(form: Form, leaves: Sequence[Value], edges: Mapping[int, Sequence[Edge]]) -> Value:
     """Rebuild a value under the levels that are live now."""
-    if type(form) is not tuple:
+    if type(form) is not Wrapped:
         return None if form is None else leaves[form]
-    kind, depth, inner, tag = form
-    level: Any = state.levels[depth]
-    if kind != "batch":
-        tag = edges[depth][tag] if kind == "edge" else unpack(tag, leaves, edges)
-    return level.wrap(unpack(inner, leaves, edges), tag)
+    level = state.levels[form.depth]
+    parts = [unpack(part, leaves, edges) for part in form.parts]
+    return level.join(parts, edges[form.depth][form.tag] if level.has_tape else form.tag)
 
 
 def components(value: Value, depth: int) -> list[Value]:
@@ -78,10 +79,7 @@ def components(value: Value, depth: int) -> list[Value]:
     value = shed(value)
     if not isinstance(value, Wrapper) or value.level.depth < depth:
         return [value]
-    parts = components(value.value, depth)
-    if isinstance(value, TensorWrapper) and not isinstance(value.level, GradLevel):
-        parts += components(value.history, depth)
-    return parts
+    return [leaf for part in value.tree_flatten()[0] for leaf in components(part, depth)]
 
 
 def can_stage() -> bool:

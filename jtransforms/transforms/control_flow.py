@@ -192,7 +192,9 @@ def scan(
         return after, written | dict(enumerate(y))
 
     given: Values = dict(enumerate(_unpacked(sequences)[0]))
-    final, ys = loop("scan", Schedule(lengths.pop(), reverse), step, dict(enumerate(start)), given)
+    final, ys = loop(
+        "scan", Schedule(lengths.pop(), reverse, hoists=True), step, dict(enumerate(start)), given
+    )
     for i, sequence in enumerate(sequences):
         if ("x", i) in ys:
             writing.write(sequence, ys["x", i], "scan")

@@ -11,7 +11,7 @@ from jtransforms.base.dtypes import DType
 from jtransforms.base.types import Shape
 from jtransforms.dispatch.apply import Update, apply_strided
 from jtransforms.dispatch.operator import Operand, operator, updating
-from jtransforms.dispatch.tags import INPLACE
+from jtransforms.dispatch.tags import INPLACE, SUBSCRIPT
 from jtransforms.ops.basics.writes import is_same_view
 from jtransforms.ops.indexing import selection
 from jtransforms.ops.indexing.addressing import (
@@ -110,7 +110,7 @@ def _is_deferred(subscript: Subscript) -> bool:
     return not others and (isinstance(entry, slice) or (is_mask(entry) and is_unknown(entry)))
 
 
-@operator(name="__getitem__")
+@operator(name="__getitem__", tags=SUBSCRIPT)
 def getitem(input: Tensor, index: Any) -> Tensor:
     """Return `input[index]`: a view, unless the index holds a list, a mask or an index tensor."""
     subscript = parse(input, index)
@@ -156,7 +156,7 @@ def _assignment(name: str, subscript: Subscript, value: Operand, how: str) -> Up
     return scattered(subscript.view, value, part.indices, part.at, how)
 
 
-@operator(name="__setitem__", tags=INPLACE)
+@operator(name="__setitem__", tags=INPLACE + SUBSCRIPT)
 def setitem(input: Tensor, index: Any, value: Operand) -> None:
     """Do `input[index] = value`. Where an index repeats, the last value wins."""
     subscript = parse(input, index)
