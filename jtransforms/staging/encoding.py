@@ -9,13 +9,13 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from jtransforms.base import dtypes
-from jtransforms.base.types import Value
+from jtransforms.base.types import Shape, Value
 from jtransforms.core.state import state
 from jtransforms.tensors import access, convert, trees, viewing
 from jtransforms.tensors.layout import Layout
@@ -25,9 +25,59 @@ from jtransforms.tensors.views import chain
 from jtransforms.tensors.views.kinds import offset_value
 from jtransforms.xla.tracing import trace_state
 
-#: A tensor that shows a whole storage is that storage's position. Everything else is a tuple
-#: that starts with its kind.
+#: One of the records below, or the position of a storage for a tensor that shows all of it.
 Form = Any
+
+
+class Atom(NamedTuple):
+    """An integer, a string, a Boolean or `None`. The type tells 1 from True."""
+
+    kind: type
+    value: Any
+
+
+class Place(NamedTuple):
+    """A tensor or container that was met before, or a run-time value as an array or as a tensor."""
+
+    kind: Literal["same tensor", "same container", "array", "tensor"]
+    position: int
+
+
+class Container(NamedTuple):
+    """A pytree node. See `trees.children_of`."""
+
+    kind: type
+    context: Any
+    children: tuple[Form, ...]
+
+
+class Subclass(NamedTuple):
+    """An instance of a subclass of `Tensor`, as its `_parts` describe it."""
+
+    kind: Any
+    rest: Hashable
+    parts: Form
+
+
+class ViewOf(NamedTuple):
+    """Any dense tensor."""
+
+    storage: int
+    #: The position of the gate's storage, and whether it is `reverse_only`.
+    gate: tuple[int, bool] | None
+    chain: tuple[Any, ...]
+    #: Where the chain's offsets begin among the run-time values.
+    first_value: int
+    shape: Shape
+    strides: Shape
+    dtype: dtypes.DType
+    #: `None` if it is the run-time value after those.
+    offset: int | None
+    #: The depth and the stride of each `vmap` that maps it.
+    mapped: tuple[tuple[int, int], ...]
+    #: The layout's `conj`, `neg`, `strided` and `spread`.
+    flags: tuple[Any, ...]
+    has_base: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +163,7 @@ class Encoder:
         if kind is Tensor:
             count = len(self.tensors)
             if (earlier := self._seen.setdefault(id(node), count)) != count:
-                return "same", earlier
+                return Place("same tensor", earlier)
             self.tensors.append(node)
             storage = node._storage
             if storage.moved or storage.region is not self._region or type(storage) is not Storage:
@@ -122,37 +172,33 @@ class Encoder:
                 return self.storages.setdefault(storage, len(self.storages))
             return self.view(node)
         if kind is int or kind is str or kind is bool or node is None:
-            return "atom", kind, node
+            return Atom(kind, node)
         if isinstance(node, Tensor):
             parts, rest = node._parts()
-            return "subclass", kind, rest, self.tree(parts)
+            return Subclass(kind, rest, self.tree(parts))
         if (opened := trees.children_of(node)) is not None:
             if kind is not tuple:
                 if _is_mutable(kind):
                     count = len(self.containers)
                     earlier = self._containers_seen.setdefault(id(node), count)
                     if earlier != count and self.is_input:
-                        return "container", earlier
+                        return Place("same container", earlier)
                     self.containers.append(node)
                 keeps_arrays = keeps_arrays or not (kind is list or kind is dict)
             forms = self._whole_tensors(opened[1]) if self.is_input and len(opened[1]) > 2 else None
-            return (
-                "node",
-                kind,
-                opened[0],
-                forms or tuple([self.tree(x, keeps_arrays) for x in opened[1]]),
-            )
+            forms = forms or tuple([self.tree(x, keeps_arrays) for x in opened[1]])
+            return Container(kind, opened[0], forms)
         stays = keeps_arrays or not self.is_input
         if isinstance(node, jax.Array) and (stays or not dtypes.is_supported(node.dtype)):
             self.values.append(node)
-            return "array", len(self.values) - 1
+            return Place("array", len(self.values) - 1)
         if not self.is_input:
-            return "static", _Static(None, node)
+            return _Static(None, node)
         if isinstance(node, np.ndarray) and keeps_arrays:
             return self.tree(convert.from_host(node), keeps_arrays)
         if (tensor := convert.as_argument(node)) is not NotImplemented:
             return self.tree(tensor)
-        return "static", _Static(_static_key(node), node)
+        return _Static(_static_key(node), node)
 
     def _whole_tensors(self, children: Sequence[Any]) -> tuple[int, ...] | None:
         """Encode the common case in bulk: tensors that each show a whole storage not seen before."""
@@ -187,17 +233,8 @@ class Encoder:
         flags = layout.conj, layout.neg, layout.strided, layout.spread
         geometry = layout.shape, layout.strides, layout.dtype, None if is_placed else layout.offset
         structure = chain.structure_of(tensor._chain)
-        return (
-            "view",
-            position,
-            gating,
-            structure,
-            first,
-            geometry,
-            mapped,
-            flags,
-            tensor._base is not None,
-        )
+        has_base = tensor._base is not None
+        return ViewOf(position, gating, structure, first, *geometry, mapped, flags, has_base)
 
 
 class Decoder:
@@ -217,48 +254,43 @@ class Decoder:
             storage = self.storages[form]
             self.tensors.append(handle(storage, storage.layout))
             return self.tensors[-1]
-        kind = form[0]
-        if kind == "node":
-            _, container, context, forms = form
-            place = len(self.containers)
-            is_mutable = _is_mutable(container)
+        if type(form) is Container:
+            place, is_mutable = len(self.containers), _is_mutable(form.kind)
             if is_mutable:
                 self.containers.append(None)
-            node = trees.assemble(container, context, [self.tree(child) for child in forms])
+            node = trees.assemble(form.kind, form.context, list(map(self.tree, form.children)))
             if is_mutable:
                 self.containers[place] = node
             return node
-        if kind == "view":
-            self.tensors.append(self.view(form))
-            return self.tensors[-1]
-        if kind == "subclass":
-            return form[1]._from_parts(self.tree(form[3]), form[2])
-        if kind == "same":
-            return self.tensors[form[1]]
-        if kind == "container":
-            return self.containers[form[1]]
-        if kind == "array":
-            return self.values[form[1]]
-        if kind == "tensor":
-            return convert.to_tensor(self.values[form[1]])
-        return form[2] if kind == "atom" else form[1].value
+        match form:
+            case ViewOf():
+                self.tensors.append(self.view(form))
+                return self.tensors[-1]
+            case Subclass(kind, rest, parts):
+                return kind._from_parts(self.tree(parts), rest)
+            case Place("same tensor", position):
+                return self.tensors[position]
+            case Place("same container", position):
+                return self.containers[position]
+            case Place("array", position):
+                return self.values[position]
+            case Place("tensor", position):
+                return convert.to_tensor(self.values[position])
+        return form.value
 
-    def view(self, form: Form) -> Tensor:
+    def view(self, form: ViewOf) -> Tensor:
         """Decode what `Encoder.view` gave."""
-        _, position, gating, structure, first, geometry, mapped, flags, has_base = form
-        storage, given = self.storages[position], iter(self.values[first:])
-        steps = chain.rebuild(structure, given)
-        shape, strides, dtype, offset = geometry
-        offset = next(given) if offset is None else offset
+        storage, given = self.storages[form.storage], iter(self.values[form.first_value :])
+        steps = chain.rebuild(form.chain, given)
+        offset = next(given) if form.offset is None else form.offset
         offset, shifts = (offset, ()) if type(offset) is int else (0, ((offset, 1),))
-        levels: Any = tuple((state.levels[depth], stride) for depth, stride in mapped)
+        levels: Any = tuple((state.levels[depth], stride) for depth, stride in form.mapped)
         gate = None
-        if gating is not None and viewing.is_differentiating():
-            gate = Gate(self.storages[gating[0]], gating[1])
-        layout = Layout(shape, strides, dtype, offset, shifts, levels, *flags)
-        return handle(
-            storage, layout, steps, gate, self._base(storage) if has_base else None, trace_state()
-        )
+        if form.gate is not None and viewing.is_differentiating():
+            gate = Gate(self.storages[form.gate[0]], form.gate[1])
+        layout = Layout(form.shape, form.strides, form.dtype, offset, shifts, levels, *form.flags)
+        base = self._base(storage) if form.has_base else None
+        return handle(storage, layout, steps, gate, base, trace_state())
 
     def _base(self, storage: Storage) -> Tensor:
         for tensor in self.tensors:

@@ -10,7 +10,7 @@ from jtransforms.core.errors import api_boundary, warn
 from jtransforms.core.state import state
 from jtransforms.staging import calls
 from jtransforms.staging.direct import DirectCalls
-from jtransforms.staging.encoding import Decoder, Encoder, Form
+from jtransforms.staging.encoding import Decoder, Encoder, Form, ViewOf
 from jtransforms.staging.inputs import Inputs
 from jtransforms.staging.mirroring import mirrored
 from jtransforms.staging.packing import can_stage
@@ -41,7 +41,7 @@ class _Reusing(Decoder):
         self._remaining = iter(encoder.tensors)
 
     def tree(self, form: Form) -> Any:
-        is_tensor = type(form) is int or form[0] == "view"
+        is_tensor = type(form) in (int, ViewOf)
         return next(self._remaining) if is_tensor else super().tree(form)
 
 
