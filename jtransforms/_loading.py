@@ -9,7 +9,7 @@ import jtransforms.ops
 
 
 def load() -> ModuleType:
-    """Import all that adds methods to `Tensor`, then the batch rules and the inverses. Return `rules`."""
+    """Import all that adds methods to `Tensor`, then the inverses and the batch rules. Return `rules`."""
     for module in pkgutil.walk_packages(jtransforms.ops.__path__, "jtransforms.ops."):
         importlib.import_module(module.name)
     for name in ("copying", "ufuncs"):
@@ -17,6 +17,5 @@ def load() -> ModuleType:
     package = Path(__file__).parent
     if not (package / "rules").is_dir():  # in a checkout, they lie beside the package
         jtransforms.__path__.append(str(package.parent))
-    rules = importlib.import_module("jtransforms.rules")
     importlib.import_module("jtransforms.inverses")
-    return rules
+    return importlib.import_module("jtransforms.rules")

@@ -10,6 +10,7 @@ from jtransforms.core.batching import Pair
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.rebatch import with_bdim_at
 from jtransforms.tensors.views import kernels
+from jtransforms.tensors.views import kinds as views
 from jtransforms.tensors.views.kernels import Cut
 
 from . import families
@@ -18,7 +19,7 @@ from .helpers import batch_rule, batch_size, bdim_to_front, ensure_bdim, pad_to_
 families.unary(values.cast_p, values.conj_p, kernels.negate_p, kernels.as_real_p)
 families.pointwise(kernels.shift_offset_p, conditions.select_p)
 families.variadic_bdims(kernels.as_complex_p)
-families.along_dims(values.concatenate_p, kernels.unfold_p, kernels.unfold_scatter_p)
+families.along_dims(values.concatenate_p, kernels.unfold_p, views.unfold.inverse)
 
 
 @batch_rule(values.reshape_p)
@@ -81,7 +82,7 @@ def _diagonal_rule(op: Primitive) -> None:
 
 
 _window_rule(kernels.window_p, arrays=1)
-_window_rule(kernels.window_scatter_p, arrays=2)
+_window_rule(views.window.inverse, arrays=2)
 _diagonal_rule(kernels.diagonal_p)
-_diagonal_rule(kernels.diagonal_scatter_p)
-families.vectorized(kernels.strided_p, kernels.strided_scatter_p, kernels.wrap_index_p)
+_diagonal_rule(views.diagonal.inverse)
+families.vectorized(kernels.strided_p, views.strided.inverse, kernels.wrap_index_p)

@@ -24,7 +24,7 @@ from jtransforms.tensors.storage import Gate, Storage
 from jtransforms.tensors.tensor import Tensor, handle
 from jtransforms.tensors.views import chain as chains
 from jtransforms.tensors.views import kinds as views
-from jtransforms.tensors.views.kernels import Cut, window_scatter_p
+from jtransforms.tensors.views.kernels import Cut
 from jtransforms.tensors.views.kinds import Step
 from jtransforms.xla.tracing import is_tracing, trace_state
 
@@ -212,7 +212,7 @@ def _grow(name: str, tensor: Tensor, count: int) -> None:
     size = -(-count * tensor.dtype.itemsize // base.dtype.itemsize)
     check_size(name, (size,), base.dtype)
     flat = chains.replay(contents(storage), chains.flattening(base))
-    value = window_scatter_p(
+    value = views.window.inverse(
         values.full((size,), False, base.dtype), flat, 0, cuts=(Cut(0, base.numel),)
     )
     forward_storage(storage, Storage(value, dense_layout((size,), base.dtype.dtype)))

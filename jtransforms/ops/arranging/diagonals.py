@@ -18,7 +18,7 @@ from jtransforms.ops.basics.writes import fill_
 from jtransforms.ops.views import shaping as views
 from jtransforms.ops.views.slicing import split_with_sizes
 from jtransforms.tensors.tensor import Tensor
-from jtransforms.tensors.views.kernels import diagonal_scatter_p
+from jtransforms.tensors.views import kinds
 
 
 @tangent_follows
@@ -60,7 +60,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
         shape.insert(dim, input.shape[-1] + abs(offset))
     shapes.check_size("diag_embed", tuple(shape), input.dtype)
     zeros = values.full(shape, False, input.dtype)
-    return apply(diagonal_scatter_p, zeros, input, offset=offset, dim1=first, dim2=second)
+    return apply(kinds.diagonal.inverse, zeros, input, offset=offset, dim1=first, dim2=second)
 
 
 @operator()

@@ -17,7 +17,7 @@ from jtransforms.ops.views import shaping as views
 from jtransforms.tensors import viewing
 from jtransforms.tensors.layout import extent
 from jtransforms.tensors.tensor import Tensor
-from jtransforms.tensors.views.kernels import strided_scatter_p
+from jtransforms.tensors.views import kinds
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -128,6 +128,6 @@ def as_strided_scatter(
     )
     blank = values.full((count,), False, input.dtype)
     where = {"shape": input._layout.shape, "strides": input._layout.strides}
-    flat = apply(strided_scatter_p, blank, input, own, **where)
+    flat = apply(kinds.strided.inverse, blank, input, own, **where)
     _put("as_strided_scatter", views.as_strided(flat, size, stride, other), src)
     return clone(views.as_strided(flat, input.shape, input.stride(), own))

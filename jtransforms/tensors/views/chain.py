@@ -18,7 +18,7 @@ from jtransforms.core.rebatch import remove_batch
 from jtransforms.core.state import state
 from jtransforms.tensors.layout import Layout, dense_layout, extent, memory_order, overlaps_itself
 from jtransforms.tensors.views import kinds as views
-from jtransforms.tensors.views.kernels import Cut, strided_p, strided_scatter_p
+from jtransforms.tensors.views.kernels import Cut, strided_p
 from jtransforms.tensors.views.kinds import Step, View
 from jtransforms.xla.compile import Compiled
 
@@ -165,7 +165,7 @@ def _by_slices(count: int, offset: int, shape: Shape, strides: Shape) -> Chain |
 
 def _spread_out(base: Value, *, strides: Shape) -> Value:
     blank = values.full((extent(base.shape, strides),), False, base.dtype)
-    return strided_scatter_p(blank, base, 0, shape=base.shape, strides=strides)
+    return views.strided.inverse(blank, base, 0, shape=base.shape, strides=strides)
 
 
 def _spread_layout(base: Layout, *, strides: Shape) -> Layout:

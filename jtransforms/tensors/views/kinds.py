@@ -36,7 +36,8 @@ class View:
     """
 
     #: `inverse(base, view, ...)` gives the base with the view's values put back.
-    inverse: Callable[..., Value] | None = None
+    #: That of a view which shows only part of its base is a primitive, the view's scatter.
+    inverse: Any = None
 
     def __init__(
         self,

@@ -27,6 +27,7 @@ from jtransforms.tensors.devices import memory_format
 from jtransforms.tensors.layout import overlaps_itself
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.tensors.views import kernels
+from jtransforms.tensors.views import kinds as views
 from jtransforms.tensors.views.kernels import Cut
 from jtransforms.transforms.graphs.source import Source, call, subscript
 
@@ -204,7 +205,7 @@ class Lowered:
 
     def _by_torch_name(self, op: Primitive, operands: Any, static: dict[str, Any]) -> Name | None:
         """Spell a view or a scatter as PyTorch does, if it has a name for it."""
-        is_scatter = op in _SCATTERS
+        is_scatter = any(op is view.inverse for view in _SCATTERED)
         base, state = operands[0] if operands else None, operands[1 + is_scatter :]
         if type(base) is not Name or not all(type(entry) is int for entry in state):
             return None
@@ -215,10 +216,10 @@ class Lowered:
             for cut, start in reversed(list(zip(static["cuts"], state, strict=True))):
                 base = self._cut(base, cut, start)
             return base
-        if op is kernels.window_scatter_p:
+        if op is views.window.inverse:
             cuts = list(zip(static["cuts"], state, strict=True))
             return self._window_scatter(base, operands[1], cuts)
-        if op is kernels.diagonal_scatter_p:
+        if op is views.diagonal.inverse:
             where: tuple[Any, ...] = static["offset"], static["dim1"], static["dim2"]
             return self._new("diagonal_scatter", *operands, *where, is_whole=base.is_whole)
         if op is kernels.as_complex_p:
@@ -226,7 +227,7 @@ class Lowered:
         if op is kernels.strided_p:
             where = static["shape"], static["strides"], *state
             return self._view("as_strided", self._whole(base), *where)
-        if op is kernels.strided_scatter_p and not overlaps_itself(**static):
+        if op is views.strided.inverse and not overlaps_itself(**static):
             where = static["shape"], static["strides"], *state
             return self._new("as_strided_scatter", self._whole(base), operands[1], *where)
         return None
@@ -282,4 +283,4 @@ _VIEWS = {
     kernels.unfold_p: ("unfold", ("dim", "size", "step")),
     kernels.as_real_p: ("view_as_real", ()),
 }
-_SCATTERS = (kernels.window_scatter_p, kernels.diagonal_scatter_p, kernels.strided_scatter_p)
+_SCATTERED = (views.window, views.diagonal, views.strided)
