@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import MethodType
+from typing import Any, TypeAlias
 
 from jtransforms.base.types import Value
-from jtransforms.core.batching import Pair, batched_at, vectorize
+from jtransforms.core.batching import Pair, batched_at
 from jtransforms.core.primitive import Primitive, as_tuple
 
 from .helpers import (
@@ -18,12 +19,29 @@ from .helpers import (
     logical_rank,
     reshape_dim_into,
     reshape_dim_outof,
+    skip_bdim,
 )
 
+#: `rule(op, pairs, static)`
+Rule: TypeAlias = Callable[[Any, Sequence[Pair], dict[str, Any]], Any]
 
-def _register(ops: Sequence[Primitive], rule: Callable[..., Any]) -> None:
+
+def _register(
+    ops: Sequence[Any], rule: Rule, *, is_inherited: bool = True, checks: bool = False
+) -> None:
+    """Give a rule to primitives, or to all the primitives of some classes.
+
+    With `checks`, a call that would fail for one example fails for the batch too.
+    """
+
+    def batch_rule(op: Primitive, *pairs: Pair, **static: Any) -> Any:
+        if checks:
+            check_example(op, pairs, static)
+        return rule(op, pairs, static)
+
     for op in ops:
-        op.batch_rule = lambda *pairs, _op=op, **static: rule(_op, pairs, static)
+        op.batch_rule = batch_rule if isinstance(op, type) else MethodType(batch_rule, op)
+        op.family = staticmethod(rule) if is_inherited else None
 
 
 def _is_array(pair: Pair) -> bool:
@@ -32,11 +50,6 @@ def _is_array(pair: Pair) -> bool:
 
 def _only_first_is_batched(pairs: Sequence[Pair]) -> bool:
     return all(pair.bdim is None for pair in pairs[1:])
-
-
-def vectorized(*ops: Primitive) -> None:
-    """For primitives whose kernels JAX batches well, leaving a shared operand shared."""
-    _register(ops, vectorize)
 
 
 def leading_bdims(*ops: Primitive) -> None:
@@ -61,7 +74,7 @@ def unary(*ops: Primitive) -> None:
     _register(ops, rule)
 
 
-def pointwise(*ops: Primitive) -> None:
+def pointwise(*ops: Primitive | type[Primitive]) -> None:
     """For primitives that broadcast all their operands. Batched ones are padded to a common rank."""
 
     def rule(op: Primitive, pairs: Sequence[Pair], static: dict[str, Any]) -> Any:
@@ -75,12 +88,11 @@ def variadic_bdims(*ops: Primitive) -> None:
     """For primitives that accept any leading dimensions, the same on all their array operands."""
 
     def rule(op: Primitive, pairs: Sequence[Pair], static: dict[str, Any]) -> Any:
-        check_example(op, pairs, static)
         size = batch_size(*pairs)
         fronted = [ensure_bdim(pair, size) if _is_array(pair) else pair.value for pair in pairs]
         return batched_at(op(*fronted, **static), 0)
 
-    _register(ops, rule)
+    _register(ops, rule, checks=True)
 
 
 def along_dims(*ops: Primitive) -> None:
@@ -98,6 +110,19 @@ def along_dims(*ops: Primitive) -> None:
             shifted["dims"] = tuple(dim + 1 for dim in static["dims"])
         fronted = [ensure_bdim(pair, size) if _is_array(pair) else pair.value for pair in pairs]
         return batched_at(op(*fronted, **shifted), 0)
+
+    _register(ops, rule)
+
+
+def axiswise(*ops: Primitive | type[Primitive]) -> None:
+    """For primitives that act along `dims` of one array, and drop them unless `keepdim` is set."""
+
+    def rule(op: Primitive, pairs: Sequence[Pair], static: dict[str, Any]) -> Any:
+        x, dims = pairs[0], static["dims"]
+        assert x.bdim is not None
+        dropped = 0 if static.get("keepdim", True) else sum(dim < x.bdim for dim in dims)
+        result = op(*(pair.value for pair in pairs), **static | {"dims": skip_bdim(x, dims)})
+        return batched_at(result, x.bdim - dropped)
 
     _register(ops, rule)
 
@@ -125,12 +150,16 @@ def existing_bdim(*ops: Primitive) -> None:
             _merged_call(op, pairs, static, 1) if _only_first_is_batched(pairs) else NotImplemented
         )
 
-    _register(ops, rule)
+    _register(ops, rule, is_inherited=False)
 
 
 def existing_bdim_all(*ops: Primitive) -> None:
     """For primitives whose array operands all have a batch dimension at 0. It copies shared ones."""
-    _register(ops, lambda op, pairs, static: _merged_call(op, pairs, static, len(pairs)))
+    _register(
+        ops,
+        lambda op, pairs, static: _merged_call(op, pairs, static, len(pairs)),
+        is_inherited=False,
+    )
 
 
 def optional_bdim(*ops: Primitive, feature_rank: int) -> None:
@@ -150,4 +179,4 @@ def optional_bdim(*ops: Primitive, feature_rank: int) -> None:
         fronted = [ensure_bdim(p, size) if _is_array(p) else bdim_to_front(p) for p in pairs]
         return batched_at(op(*fronted, **static), 0)
 
-    _register(ops, rule)
+    _register(ops, rule, is_inherited=False)

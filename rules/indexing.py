@@ -46,6 +46,3 @@ def _write_rule(op: Primitive) -> None:
 
 _write_rule(kernels.put_p)
 _write_rule(kernels.reduce_p)
-families.vectorized(
-    kernels.locate_p, kernels.nonzero_p, kernels.slice_mask_p, kernels.slice_window_p
-)

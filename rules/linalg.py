@@ -6,7 +6,6 @@ from jtransforms.ops.linalg import (
     determinants,
     factorizations,
     functions,
-    least_squares,
     solvers,
     spectral,
 )
@@ -33,12 +32,3 @@ families.variadic_bdims(
     spectral.svdvals_p,
 )
 families.unary(functions.vander_p)
-# JAX's rules factorize a shared matrix once, and solve for all examples as its columns.
-families.vectorized(
-    least_squares.matrix_rank_p,
-    least_squares.pinv_p,
-    solvers.cholesky_solve_p,
-    solvers.lu_solve_p,
-    solvers.solve_p,
-    solvers.solve_triangular_p,
-)

@@ -7,8 +7,7 @@ from typing import Any
 
 from jtransforms.core.batching import Pair
 from jtransforms.core.primitive import Primitive
-from jtransforms.dispatch.layers import FUSED_PRIMITIVES
-from jtransforms.ops.nn import ctc, embedding, normalization
+from jtransforms.ops.nn import embedding, normalization
 
 from . import families
 from .helpers import batch_rule, reshape_dim_into, reshape_dim_outof
@@ -22,8 +21,6 @@ def _samples(op: Primitive, x: Pair, *parameters: Pair, **static: Any) -> Any:
     return Pair(reshape_dim_outof(0, x.value.shape[x.bdim], result, x.shape[0]), 0)
 
 
-# The general rule comes first, and the others replace it for their primitives.
-families.vectorized(*FUSED_PRIMITIVES, embedding.gradient_shares_p, ctc.ctc_labels_p)
 families.leading_bdims(normalization.layer_norm_p, normalization.rms_norm_p, embedding.one_hot_p)
 for _op in (normalization.group_norm_p, normalization.fixed_norm_p):
     _op.batch_rule = functools.partial(_samples, _op)

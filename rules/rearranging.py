@@ -21,7 +21,3 @@ families.unary(ranges.arange_p, ranges.eye_p)
 @batch_rule(rearranging.tile_p)
 def _tile(x: Pair, *, repeats: Shape) -> Pair:
     return Pair(rearranging.tile_p(pad_to_rank(x, len(repeats)), repeats=(1, *repeats)), 0)
-
-
-# Their operands are scalars or one vector, so there is nothing to keep shared.
-families.vectorized(ranges.spaced_p, rearranging.repeated_positions_p)

@@ -2,14 +2,9 @@
 
 import ast
 
-from jtransforms.core.primitive import PRIMITIVES
 from jtransforms.dispatch.operator import OPERATORS
 from jtransforms.tensors.views.kinds import VIEWS
 from tools import reference, stubs
-
-
-def test_every_primitive_has_a_batch_rule():
-    assert [name for name, op in PRIMITIVES.items() if op.batch_rule is None] == []
 
 
 def test_every_view_has_an_inverse():

@@ -48,8 +48,8 @@ class Pullback:
                 return result
         present = tuple(cotangent is not None for cotangent in cotangents)
         operands = saved[: len(self.wanted)]
-        step, kept = _derived(_vjp_kernel, op, self.static, operands, self.wanted, present)
-        return spread(step(*kept, *(g for g in cotangents if g is not None)), self.wanted)
+        gradients = _derive(op, self.static, operands, cotangents, True, self.wanted, present)
+        return spread(gradients, self.wanted)
 
 
 def pushforward(
@@ -74,39 +74,67 @@ def pushforward(
     tracked = tuple(tangent is not None for tangent in tangents)
     inexact = tuple(map(has_derivative, outputs))
     needed = needed_operands(op, operands, tracked)
-    step, kept = _derived(_jvp_kernel, op, static, needed, tracked, inexact)
-    return spread(step(*kept, *(t for t in tangents if t is not None)), inexact)
+    return spread(_derive(op, static, needed, tangents, False, tracked, inexact), inexact)
 
 
-def _derived(
-    differentiate: Callable[..., tuple[jax.Array, ...]],
+class Derivative(Primitive):
+    """The derivative of a primitive's chosen outputs by its chosen inputs, from JAX's of its kernel.
+
+    Its operands are the primitive's, less those that `specs` stand for, and then the seeds: the
+    outputs' cotangents if it `is_backward`, and else the inputs' tangents.
+    """
+
+    def __init__(
+        self,
+        of: Primitive,
+        static: dict[str, Any],
+        specs: tuple[Spec | None, ...],
+        is_backward: bool,
+        inputs: Mask,
+        outputs: Mask,
+    ) -> None:
+        super().__init__(
+            f"{of.name}_{'vjp' if is_backward else 'jvp'}", self._run, linear=of.linear
+        )
+        self.of, self.static, self.specs = of, static, specs
+        self.is_backward, self.inputs, self.outputs = is_backward, inputs, outputs
+
+    def _run(self, *args: Value) -> tuple[jax.Array, ...]:
+        given, forward = iter(args), self.of.specialized(self.static)
+        filled = [next(given) if spec is None else jnp.zeros(*spec) for spec in self.specs]
+        primals, seeds = varying_alike(filled, tuple(given))
+
+        def restricted(*varied: Value) -> tuple[jax.Array, ...]:
+            return chosen(as_tuple(forward(*merged(primals, self.inputs, varied))), self.outputs)
+
+        differentiate = _vjp_kernel if self.is_backward else _jvp_kernel
+        return differentiate(restricted, chosen(primals, self.inputs), tuple(seeds))
+
+    def at(
+        self, operands: Sequence[Value], static: dict[str, Any], seeds: Sequence[Value]
+    ) -> tuple[Value, ...]:
+        """Compute the same derivative of another call of the primitive."""
+        return _derive(
+            self.of, static, operands, seeds, self.is_backward, self.inputs, self.outputs
+        )
+
+
+def _derive(
     op: Primitive,
     static: dict[str, Any],
     operands: Sequence[Value],
-    inputs: Mask,
-    outputs: Mask,
-) -> tuple[Primitive, list[Value]]:
-    """Return the derivative of the chosen outputs by the chosen inputs, and its first operands."""
-    specs = tuple(operand if type(operand) is Spec else None for operand in operands)
-    kept = [operand for operand in operands if type(operand) is not Spec]
-    key = (differentiate, freeze(static), specs, inputs, outputs)
+    seeds: Sequence[Value],
+    *which: Any,
+) -> tuple[Value, ...]:
+    """Run the `Derivative` that `which` picks. Absent seeds are passed over."""
+    specs = tuple([operand if type(operand) is Spec else None for operand in operands])
+    key = (freeze(static), specs, which)
     step = op.derived.get(key)
     if step is None:
-        forward, count = op.specialized(static), len(kept)
-
-        def kernel(*args: Value) -> tuple[jax.Array, ...]:
-            given = iter(args)
-            filled = [next(given) if spec is None else jnp.zeros(*spec) for spec in specs]
-            primals, seeds = varying_alike(filled, args[count:])
-
-            def restricted(*varied: Value) -> tuple[jax.Array, ...]:
-                return chosen(as_tuple(forward(*merged(primals, inputs, varied))), outputs)
-
-            return differentiate(restricted, chosen(primals, inputs), tuple(seeds))
-
-        name = f"{op.name}{differentiate.__name__.removesuffix('_kernel')}"
-        step = op.derived[key] = Primitive(name, kernel, linear=op.linear)
-    return step, kept
+        step = op.derived[key] = Derivative(op, static, specs, *which)
+    kept = [operand for operand in operands if type(operand) is not Spec]
+    result: tuple[Value, ...] = step(*kept, *[seed for seed in seeds if seed is not None])
+    return result
 
 
 def _vjp_kernel(

@@ -144,6 +144,9 @@ class Primitive:
 
     #: `rule(*pairs, **static)` gives a pair, a list of pairs, or `NotImplemented`.
     batch_rule: Callable[..., Any] | None = None
+    #: `family(call, pairs, static)` is the rule that it shares with its family, in a form that its
+    #: derivatives inherit: it keeps a leading batch in front, and makes one `call`.
+    family: Callable[..., Any] | None = None
     #: `vjp(operands, cotangents, wanted, **static)` gives a cotangent or `None` an operand.
     #: Operands that the tape dropped arrive as `Spec`s, and absent cotangents as `None`.
     vjp: Callable[..., Any] | None = None

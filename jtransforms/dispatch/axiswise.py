@@ -21,9 +21,6 @@ from jtransforms.core.values import cast_array
 from jtransforms.dispatch.apply import apply_strided, evaluate
 from jtransforms.tensors.tensor import Tensor, wrap
 
-#: Every reduction and every lane-wise primitive. They share one batch rule.
-AXISWISE_PRIMITIVES: list[Axiswise] = []
-
 
 class ValuesIndices(NamedTuple):
     """Chosen elements, and their positions along one dimension."""
@@ -112,7 +109,6 @@ class Axiswise(Primitive):
 
         super().__init__(name, kernel, **traits)
         register(self)
-        AXISWISE_PRIMITIVES.append(self)
 
     def on(
         self,

@@ -29,9 +29,6 @@ ORDERED: tuple[int, ...] = (BOOLEAN, INTEGRAL, FLOATING)
 REAL: tuple[int, ...] = (INTEGRAL, FLOATING)
 BITS: tuple[int, ...] = (BOOLEAN, INTEGRAL)
 
-#: Every pointwise primitive. They share one batch rule.
-POINTWISE_PRIMITIVES: list[Pointwise] = []
-
 
 class Pointwise(Primitive):
     """A primitive that applies `function` to broadcast operands of one promoted type.
@@ -68,7 +65,6 @@ class Pointwise(Primitive):
         self.masks = masks
         self.accepts = accepts
         register(self)
-        POINTWISE_PRIMITIVES.append(self)
 
     def on(self, *operands: Any, dtype: DType | None = None, **static: Any) -> Tensor:
         """Apply the primitive to tensors, numbers and `None`s. `dtype` overrides the promotion."""

@@ -30,9 +30,6 @@ NAMESPACE = "nn.functional"
 #: Declares an operator of `jt.nn.functional`.
 functional = operator(namespace=NAMESPACE)
 
-#: Every fused primitive. Those without a rule of their own share one.
-FUSED_PRIMITIVES: list[Fused] = []
-
 
 class Fused(Primitive):
     """A whole layer or loss as one primitive, which computes in one floating-point type.
@@ -55,7 +52,6 @@ class Fused(Primitive):
         super().__init__(name, kernel)
         self.indices = indices
         register(self)
-        FUSED_PRIMITIVES.append(self)
 
     def on(
         self,

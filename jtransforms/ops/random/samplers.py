@@ -20,9 +20,6 @@ from jtransforms.tensors import access, writing
 from jtransforms.tensors.devices import FactoryOptions, placed
 from jtransforms.tensors.tensor import Tensor, wrap
 
-#: Every sampler. They share one batch rule.
-SAMPLERS: list[Sampler] = []
-
 
 class Sampler(Primitive):
     """A primitive of a key and a distribution's parameters.
@@ -42,7 +39,6 @@ class Sampler(Primitive):
 
         super().__init__(f"sample_{function.__name__}", kernel, differentiable=differentiable)
         register(self)
-        SAMPLERS.append(self)
 
     def draw(
         self,

@@ -1,0 +1,47 @@
+"""The batch rule of the backward and forward steps that JAX derives: that of their family."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jtransforms.base.subsets import chosen
+from jtransforms.base.types import Spec, Value
+from jtransforms.core import values
+from jtransforms.core.batching import Pair
+from jtransforms.core.derivatives import Derivative
+
+from .helpers import batch_size
+
+
+def _inherited(step: Derivative, *pairs: Pair) -> Any:
+    """Differentiate the call that the family's rule makes for the batch.
+
+    If the examples share a differentiated operand or a seed, that call would need copies of it, so
+    the step is left to `jax.vmap`.
+    """
+    family, size = step.of.family, batch_size(*pairs)
+    if family is None or any(pair.bdim for pair in pairs):
+        return NotImplemented
+    given = iter(pairs)
+    primals = [
+        next(given) if spec is None else Pair(Spec((size, *spec.shape), spec.dtype), 0)
+        for spec in step.specs
+    ]
+    seeds, varied = list(given), chosen(primals, step.inputs)
+    if any(pair.bdim is None for pair in (*varied, *seeds)):
+        return NotImplemented
+    if len({len(pair.shape) for pair in primals if pair.bdim == 0}) > 1 and any(step.specs):
+        return NotImplemented  # a `Spec` cannot be reshaped
+
+    def differentiate(*operands: Value, **static: Any) -> tuple[Value, ...]:
+        arrays = [seed.value for seed in seeds]
+        if step.is_backward:
+            gradients = step.at(operands, static, arrays)
+            return tuple(map(values.reshape, gradients, (pair.value.shape for pair in varied)))
+        shapes = (operand.shape for operand in chosen(operands, step.inputs))
+        return step.at(operands, static, list(map(values.reshape, arrays, shapes)))
+
+    return family(differentiate, primals, step.static)
+
+
+Derivative.batch_rule = _inherited
