@@ -28,25 +28,25 @@ def triangle_p(x: jax.Array, diagonal: Any, *, upper: bool) -> jax.Array:
     return jnp.where(offsets >= diagonal if upper else offsets <= diagonal, x, jnp.zeros_like(x))
 
 
-def _triangle(name: str, input: Tensor, diagonal: int) -> Tensor:
+def _triangle(name: str, input: Tensor, diagonal: int, *, upper: bool) -> Tensor:
     if input.ndim < 2:
         raise RuntimeError(
             f"{name}: the input must have at least 2 dimensions, got shape {tuple(input.shape)}"
         )
     clamped = max(-(2**31), min(shapes.as_size(diagonal), 2**31 - 1))
-    return apply(triangle_p, input, clamped, upper=name == "triu")
+    return apply(triangle_p, input, clamped, upper=upper)
 
 
 @operator(inplace=True)
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """Zero the entries of each matrix above a diagonal."""
-    return _triangle("tril", input, diagonal)
+    return _triangle("tril", input, diagonal, upper=False)
 
 
 @operator(inplace=True)
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """Zero the entries of each matrix below a diagonal."""
-    return _triangle("triu", input, diagonal)
+    return _triangle("triu", input, diagonal, upper=True)
 
 
 @operator()

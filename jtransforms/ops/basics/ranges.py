@@ -198,14 +198,16 @@ def logspace(
     return wrap(placed(_sampled("logspace", start, end, steps, float(base), dtype), options))
 
 
-def _triangle(name: str, row: int, col: int, offset: int, dtype: DType | None) -> Value:
+def _triangle(
+    name: str, row: int, col: int, offset: int, dtype: DType | None, *, lower: bool
+) -> Value:
     """List the positions that a triangle covers, without making the whole matrix."""
     row, col, offset = shapes.as_ints((row, col, offset))
     shapes.check_size(name, (row, col))
     shapes.check_size(name, (row,), dtypes.int64)
     rows = np.arange(row)
-    edges = np.clip(rows + offset + (name == "tril_indices"), 0, col)
-    firsts, counts = (0, edges) if name == "tril_indices" else (edges, col - edges)
+    edges = np.clip(rows + offset + lower, 0, col)
+    firsts, counts = (0, edges) if lower else (edges, col - edges)
     total = int(counts.sum())
     shapes.check_size(name, (2, total), dtypes.int64)
     columns = np.arange(total) - np.repeat(np.cumsum(counts) - counts - firsts, counts)
@@ -222,7 +224,7 @@ def tril_indices(
     **options: Unpack[FactoryOptions],
 ) -> Tensor:
     """List the rows and the columns of the entries on and below a diagonal, as two rows."""
-    return wrap(placed(_triangle("tril_indices", row, col, offset, dtype), options))
+    return wrap(placed(_triangle("tril_indices", row, col, offset, dtype, lower=True), options))
 
 
 @operator(method=False, tags=FACTORY)
@@ -235,4 +237,4 @@ def triu_indices(
     **options: Unpack[FactoryOptions],
 ) -> Tensor:
     """List the rows and the columns of the entries on and above a diagonal, as two rows."""
-    return wrap(placed(_triangle("triu_indices", row, col, offset, dtype), options))
+    return wrap(placed(_triangle("triu_indices", row, col, offset, dtype, lower=False), options))

@@ -97,6 +97,8 @@ def _class_loss(
     ignore_index: int,
     smoothing: float | None,
     reduction: str,
+    *,
+    logits: bool,
 ) -> Tensor:
     classes, dim = _class_count(name, input, weight), _class_dim(input.ndim)
     if input.ndim == 1 and target.shape == (1,):
@@ -114,7 +116,6 @@ def _class_loss(
         )
     weight = held_constant(name, "weight", weight)
     operands = target, dtypes.fit_number(ignore_index, dtypes.int64), input, weight
-    logits = name == "cross_entropy"
     return nll_p.on(*operands, smoothing, dtype=input.dtype, logits=logits, reduction=reduction)
 
 
@@ -130,7 +131,9 @@ def nll_loss(
 ) -> Tensor:
     """Return minus the log-probability in `input` of each target class. See `cross_entropy`."""
     reduction = reduction_of(reduction, size_average, reduce)
-    return _class_loss("nll_loss", input, target, weight, ignore_index, None, reduction)
+    return _class_loss(
+        "nll_loss", input, target, weight, ignore_index, None, reduction, logits=False
+    )
 
 
 @functional
@@ -158,7 +161,9 @@ def cross_entropy(
         )
     if input.shape != target.shape:
         smoothing = label_smoothing or None  # 0 times a logit of -inf would be NaN
-        return _class_loss(name, input, target, weight, ignore_index, smoothing, reduction)
+        return _class_loss(
+            name, input, target, weight, ignore_index, smoothing, reduction, logits=True
+        )
     _class_count(name, input, weight)
     if not target.is_floating_point():
         raise RuntimeError(

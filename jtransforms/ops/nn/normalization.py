@@ -199,10 +199,12 @@ def _channel_norm(
     measures: bool,
     momentum: float,
     eps: float,
+    *,
+    per_instance: bool,
 ) -> Tensor:
     if not input.numel():
         return input.clone()
-    shape, per_instance = (_channels(name, input),), name == "instance_norm"
+    shape = (_channels(name, input),)
     _check_parameters(
         name, input, shape, running_mean=mean, running_var=var, weight=weight, bias=bias
     )
@@ -252,7 +254,9 @@ def batch_norm(
     if eps < 0 or (training and eps == 0):
         raise ValueError(f"batch_norm: eps must be positive, or 0 outside training, got {eps}")
     statistics = running_mean, running_var
-    return _channel_norm("batch_norm", input, *statistics, weight, bias, training, momentum, eps)
+    return _channel_norm(
+        "batch_norm", input, *statistics, weight, bias, training, momentum, eps, per_instance=False
+    )
 
 
 @functional
@@ -268,7 +272,9 @@ def instance_norm(
 ) -> Tensor:
     """Standardise each channel of each sample. See `batch_norm` for the running statistics."""
     tensors = input, running_mean, running_var, weight, bias
-    return _channel_norm("instance_norm", *tensors, use_input_stats, momentum, eps)
+    return _channel_norm(
+        "instance_norm", *tensors, use_input_stats, momentum, eps, per_instance=True
+    )
 
 
 @functional

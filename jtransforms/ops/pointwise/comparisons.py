@@ -19,8 +19,9 @@ from jtransforms.tensors import access
 from jtransforms.tensors.tensor import Tensor
 
 
-def _comparison(name: str, function: Callable[..., Any], symbol: str) -> Binary:
-    accepts = ANY if name in ("eq", "ne") else ORDERED
+def _comparison(
+    name: str, function: Callable[..., Any], symbol: str, accepts: Any = ORDERED
+) -> Binary:
     op = Pointwise(name, function, accepts=accepts, widen=False, differentiable=False)
 
     def compare(input: Operand, other: Operand) -> Tensor:
@@ -35,8 +36,8 @@ def _comparison(name: str, function: Callable[..., Any], symbol: str) -> Binary:
     return declare(compare)  # type: ignore[return-value]
 
 
-eq = _comparison("eq", jnp.equal, "==")
-ne = _comparison("ne", jnp.not_equal, "!=")
+eq = _comparison("eq", jnp.equal, "==", ANY)
+ne = _comparison("ne", jnp.not_equal, "!=", ANY)
 lt = _comparison("lt", jnp.less, "<")
 le = _comparison("le", jnp.less_equal, "<=")
 gt = _comparison("gt", jnp.greater, ">")

@@ -124,7 +124,13 @@ def isin(
 
 
 def _distinct(
-    name: str, input: Tensor, dim: int | None, return_inverse: bool, return_counts: bool
+    name: str,
+    input: Tensor,
+    dim: int | None,
+    return_inverse: bool,
+    return_counts: bool,
+    *,
+    sorts: bool,
 ) -> Any:
     source = input.reshape(-1) if dim is None else input
     axis = 0 if dim is None else shapes.wrap_dim(dim, input.ndim)
@@ -138,7 +144,7 @@ def _distinct(
     way_out = "Use sort and compare neighbours, or bincount with minlength."
     host = checks.to_host(read(source), f"The shape of the result of {name}", way_out)
     rows = np.moveaxis(host, axis, 0).reshape(-1, width).astype(dtypes.opmath(input.dtype).dtype)
-    order = np.lexsort(rows.T[::-1]) if name == "unique" else np.arange(len(rows))
+    order = np.lexsort(rows.T[::-1]) if sorts else np.arange(len(rows))
     rows = rows[order]
     is_first = np.ones(len(rows), bool)
     is_first[1:] = (rows[1:] != rows[:-1]).any(1)
@@ -162,7 +168,7 @@ def unique(
 ) -> Any:
     """Return the distinct elements, or slices along `dim`, in order whatever `sorted` is."""
     check_ordered("unique", input)
-    return _distinct("unique", input, dim, return_inverse, return_counts)
+    return _distinct("unique", input, dim, return_inverse, return_counts, sorts=True)
 
 
 @operator()
@@ -170,4 +176,4 @@ def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
     """Return the first of each run of equal elements, or of equal slices along `dim`."""
-    return _distinct("unique_consecutive", input, dim, return_inverse, return_counts)
+    return _distinct("unique_consecutive", input, dim, return_inverse, return_counts, sorts=False)

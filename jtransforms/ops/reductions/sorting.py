@@ -224,7 +224,14 @@ def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> A
 
 
 def _quantile(
-    name: str, input: Tensor, q: Operand, dim: int | None, keepdim: bool, interpolation: str
+    name: str,
+    input: Tensor,
+    q: Operand,
+    dim: int | None,
+    keepdim: bool,
+    interpolation: str,
+    *,
+    skip_nan: bool,
 ) -> Tensor:
     if input.dtype not in (dtypes.float32, dtypes.float64):
         raise RuntimeError(f"{name}: the input must be float32 or float64, got {input.dtype}")
@@ -249,7 +256,7 @@ def _quantile(
         raise RuntimeError(
             f"{name}: {count} elements are too many to rank in float32. Use kthvalue, or float64."
         )
-    static = {"interpolation": interpolation, "skip_nan": name == "nanquantile"}
+    static = {"interpolation": interpolation, "skip_nan": skip_nan}
     return apply(quantile_p, input, q, dims=dims, keepdim=keepdim, **static)
 
 
@@ -263,7 +270,7 @@ def quantile(
     interpolation: str = "linear",
 ) -> Tensor:
     """Return the `q`-th quantiles along `dim`. A 1-d `q` gives the result its first dimension."""
-    return _quantile("quantile", input, q, dim, keepdim, interpolation)
+    return _quantile("quantile", input, q, dim, keepdim, interpolation, skip_nan=False)
 
 
 @operator()
@@ -276,4 +283,4 @@ def nanquantile(
     interpolation: str = "linear",
 ) -> Tensor:
     """Return the `quantile` of the elements that are not NaN."""
-    return _quantile("nanquantile", input, q, dim, keepdim, interpolation)
+    return _quantile("nanquantile", input, q, dim, keepdim, interpolation, skip_nan=True)

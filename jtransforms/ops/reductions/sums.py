@@ -179,6 +179,9 @@ def _moments(
     unbiased: bool | None,
     keepdim: bool,
     correction: float | None,
+    *,
+    root: bool = False,
+    with_mean: bool = False,
 ) -> tuple[Tensor, ...]:
     check_inexact(name, input.dtype)
     if isinstance(dim, bool):  # as in `x.var(False)`
@@ -194,8 +197,8 @@ def _moments(
             f"{name}: degrees of freedom is <= 0: the correction is {correction}, and each result "
             f"has {count_along(input, dims)} elements"
         )
-    divisor, root = float(max(freedom, 0)), name.startswith("std")
-    if name.endswith("mean"):
+    divisor = float(max(freedom, 0))
+    if with_mean:
         return spread_p.many(input, divisor, dims=dims, keepdim=keepdim, root=root, with_mean=True)
     return (spread_p.on(input, divisor, dims=dims, keepdim=keepdim, root=root, with_mean=False),)
 
@@ -223,7 +226,7 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """Return the square root of `var`. Where that is zero, so is the slope."""
-    return _moments("std", input, dim, unbiased, keepdim, correction)[0]
+    return _moments("std", input, dim, unbiased, keepdim, correction, root=True)[0]
 
 
 @operator(method=False, tags=REDUCTION)
@@ -236,7 +239,7 @@ def var_mean(
     correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return `var` and `mean`."""
-    spread, centre = _moments("var_mean", input, dim, unbiased, keepdim, correction)
+    spread, centre = _moments("var_mean", input, dim, unbiased, keepdim, correction, with_mean=True)
     return spread, centre
 
 
@@ -250,5 +253,7 @@ def std_mean(
     correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return `std` and `mean`."""
-    spread, centre = _moments("std_mean", input, dim, unbiased, keepdim, correction)
+    spread, centre = _moments(
+        "std_mean", input, dim, unbiased, keepdim, correction, root=True, with_mean=True
+    )
     return spread, centre

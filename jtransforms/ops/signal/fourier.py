@@ -170,12 +170,11 @@ def ifftshift(input: Tensor, dim: Dims | None = None) -> Tensor:
 
 
 def _frequencies(
-    name: str, n: int, d: float, dtype: DType | None, options: FactoryOptions
+    name: str, n: int, d: float, dtype: DType | None, options: FactoryOptions, *, is_onesided: bool
 ) -> Tensor:
     n, dtype = shapes.as_size(n), dtype or dtypes.get_default_dtype()
     check_inexact(name, dtype)
     shapes.check_size(name, (n,), dtype)
-    is_onesided = name == "fft.rfftfreq"
     cycles = np.arange(n // 2 + 1) if is_onesided else np.r_[: (n + 1) // 2, -(n // 2) : 0]
     with np.errstate(divide="ignore", invalid="ignore"):
         return tensor(cycles / (n * float(d)), dtype=dtype, **options)
@@ -186,7 +185,7 @@ def fftfreq(
     n: int, d: float = 1.0, *, dtype: DType | None = None, **options: Unpack[FactoryOptions]
 ) -> Tensor:
     """Return the frequency of each element of `fft`, for `n` samples that are `d` apart."""
-    return _frequencies("fft.fftfreq", n, d, dtype, options)
+    return _frequencies("fft.fftfreq", n, d, dtype, options, is_onesided=False)
 
 
 @operator(namespace="fft", tags=FACTORY)
@@ -194,4 +193,4 @@ def rfftfreq(
     n: int, d: float = 1.0, *, dtype: DType | None = None, **options: Unpack[FactoryOptions]
 ) -> Tensor:
     """Return the frequency of each element of `rfft`, for `n` samples that are `d` apart."""
-    return _frequencies("fft.rfftfreq", n, d, dtype, options)
+    return _frequencies("fft.rfftfreq", n, d, dtype, options, is_onesided=True)
