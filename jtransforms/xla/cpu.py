@@ -18,7 +18,7 @@ from jtransforms.xla.steps import Node, Step
 OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 #: Whether reductions go wrong where `OPTIONS` cannot be set.
-_MISCOMPILES_REDUCTIONS = (0, 10, 2) <= JAXLIB < (0, 12, 1)
+_MISCOMPILES_REDUCTIONS = JAXLIB < (0, 12, 1)
 #: Whether XLA fuses the computation of a value into its in-place write although, past a reshape, the
 #: value comes from the same buffer (openxla/xla#49176).
 _MISCOMPILES_WRITES = JAXLIB < (0, 12, 2)

@@ -19,7 +19,7 @@ def test_each_of_many_points_keeps_its_own_length(wrap):
     assert_close(lengths(jt.tensor(m), jt.tensor(points)), ((points @ m.T) ** 2).sum(1), 1e-4)
 
 
-@pytest.mark.parametrize("size", [4095, 20000])
+@pytest.mark.parametrize("size", [4095, 20000, 100000])
 def test_a_nan_wins_a_large_maximum(wrap, size):
     x = jt.tensor(normal(size))
     x[777] = jt.nan
