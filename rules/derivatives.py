@@ -30,7 +30,8 @@ def _inherited(step: Derivative, *pairs: Pair) -> Any:
     seeds, varied = list(given), chosen(primals, step.inputs)
     if any(pair.bdim is None for pair in (*varied, *seeds)):
         return NotImplemented
-    if len({len(pair.shape) for pair in primals if pair.bdim == 0}) > 1 and any(step.specs):
+    rank = max(len(pair.shape) for pair in primals)
+    if any(spec is not None and len(spec.shape) < rank for spec in step.specs):
         return NotImplemented  # a `Spec` cannot be reshaped
 
     def differentiate(*operands: Value, **static: Any) -> tuple[Value, ...]:

@@ -189,8 +189,10 @@ class Primitive:
                     return self(*map(shed, operands), **static)
                 if top is None or level.serial > top.serial:
                     top = level
-        if top is not None:
-            return top.process(self, operands, static)
+        return self._run(operands, static) if top is None else top.process(self, operands, static)
+
+    def _run(self, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
+        """Run the kernel on arrays or tracers, and tell whoever is watching."""
         if self.takes_donation and (offer := state.donation) and operands[0] is offer[0]:
             self.compiled(static, donate=True).into(offer[1], operands)
             return offer[1][0]
