@@ -94,12 +94,12 @@ class Derivative(Primitive):
         outputs: Mask,
     ) -> None:
         super().__init__(
-            f"{of.name}_{'vjp' if is_backward else 'jvp'}", self._run, linear=of.linear
+            f"{of.name}_{'vjp' if is_backward else 'jvp'}", self._differentiate, linear=of.linear
         )
         self.of, self.static, self.specs = of, static, specs
         self.is_backward, self.inputs, self.outputs = is_backward, inputs, outputs
 
-    def _run(self, *args: Value) -> tuple[jax.Array, ...]:
+    def _differentiate(self, *args: Value) -> tuple[jax.Array, ...]:
         given, forward = iter(args), self.of.specialized(self.static)
         filled = [next(given) if spec is None else jnp.zeros(*spec) for spec in self.specs]
         primals, seeds = varying_alike(filled, tuple(given))
