@@ -7,7 +7,7 @@ from typing import Any
 from jtransforms.base.subsets import chosen
 from jtransforms.base.types import Spec, Value
 from jtransforms.core import values
-from jtransforms.core.batching import Pair
+from jtransforms.core.batching import Pair, batched_at
 from jtransforms.core.derivatives import Derivative
 
 from .helpers import batch_size
@@ -19,9 +19,15 @@ def _inherited(step: Derivative, *pairs: Pair) -> Any:
     If the examples share a differentiated operand or a seed, that call would need copies of it, so
     the step is left to `jax.vmap`.
     """
-    family, size = step.of.family, batch_size(*pairs)
-    if family is None or any(pair.bdim for pair in pairs):
+    family = step.of.family
+    if family is None:
         return NotImplemented
+    key = tuple([(bdim, getattr(value, "shape", ())) for value, bdim in pairs])
+    if key in step.derived:
+        return batched_at(step.derived[key](*[pair.value for pair in pairs]), 0)
+    if any(pair.bdim for pair in pairs):
+        return NotImplemented
+    size = batch_size(*pairs)
     given = iter(pairs)
     primals = [
         next(given) if spec is None else Pair(Spec((size, *spec.shape), spec.dtype), 0)
@@ -35,12 +41,14 @@ def _inherited(step: Derivative, *pairs: Pair) -> Any:
         return NotImplemented  # a `Spec` cannot be reshaped
 
     def differentiate(*operands: Value, **static: Any) -> tuple[Value, ...]:
-        arrays = [seed.value for seed in seeds]
+        batched, arrays = step.at(operands, static), [seed.value for seed in seeds]
+        if all(operand is pair.value for operand, pair in zip(operands, primals, strict=True)):
+            step.derived[key] = batched  # the next call like this one need not ask the family
         if step.is_backward:
-            gradients = step.at(operands, static, arrays)
+            gradients = batched.apply(operands, arrays)
             return tuple(map(values.reshape, gradients, (pair.value.shape for pair in varied)))
         shapes = (operand.shape for operand in chosen(operands, step.inputs))
-        return step.at(operands, static, list(map(values.reshape, arrays, shapes)))
+        return batched.apply(operands, list(map(values.reshape, arrays, shapes)))
 
     return family(differentiate, primals, step.static)
 

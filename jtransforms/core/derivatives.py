@@ -48,8 +48,8 @@ class Pullback:
                 return result
         present = tuple(cotangent is not None for cotangent in cotangents)
         operands = saved[: len(self.wanted)]
-        gradients = _derive(op, self.static, operands, cotangents, True, self.wanted, present)
-        return spread(gradients, self.wanted)
+        step = _derivative(op, self.static, operands, True, self.wanted, present)
+        return spread(step.apply(operands, cotangents), self.wanted)
 
 
 def pushforward(
@@ -74,7 +74,8 @@ def pushforward(
     tracked = tuple(tangent is not None for tangent in tangents)
     inexact = tuple(map(has_derivative, outputs))
     needed = needed_operands(op, operands, tracked)
-    return spread(_derive(op, static, needed, tangents, False, tracked, inexact), inexact)
+    step = _derivative(op, static, needed, False, tracked, inexact)
+    return spread(step.apply(needed, tangents), inexact)
 
 
 class Derivative(Primitive):
@@ -110,31 +111,26 @@ class Derivative(Primitive):
         differentiate = _vjp_kernel if self.is_backward else _jvp_kernel
         return differentiate(restricted, chosen(primals, self.inputs), tuple(seeds))
 
-    def at(
-        self, operands: Sequence[Value], static: dict[str, Any], seeds: Sequence[Value]
-    ) -> tuple[Value, ...]:
-        """Compute the same derivative of another call of the primitive."""
-        return _derive(
-            self.of, static, operands, seeds, self.is_backward, self.inputs, self.outputs
-        )
+    def at(self, operands: Sequence[Value], static: dict[str, Any]) -> Derivative:
+        """Return the same derivative of another call of the primitive."""
+        return _derivative(self.of, static, operands, self.is_backward, self.inputs, self.outputs)
+
+    def apply(self, operands: Sequence[Value], seeds: Sequence[Value]) -> tuple[Value, ...]:
+        """Bind it to the operands that are no `Spec`s, and the seeds that are present."""
+        kept = [operand for operand in operands if type(operand) is not Spec]
+        result: tuple[Value, ...] = self(*kept, *[seed for seed in seeds if seed is not None])
+        return result
 
 
-def _derive(
-    op: Primitive,
-    static: dict[str, Any],
-    operands: Sequence[Value],
-    seeds: Sequence[Value],
-    *which: Any,
-) -> tuple[Value, ...]:
-    """Run the `Derivative` that `which` picks. Absent seeds are passed over."""
+def _derivative(
+    op: Primitive, static: dict[str, Any], operands: Sequence[Value], *which: Any
+) -> Derivative:
     specs = tuple([operand if type(operand) is Spec else None for operand in operands])
     key = (freeze(static), specs, which)
-    step = op.derived.get(key)
+    step: Derivative | None = op.derived.get(key)
     if step is None:
         step = op.derived[key] = Derivative(op, static, specs, *which)
-    kept = [operand for operand in operands if type(operand) is not Spec]
-    result: tuple[Value, ...] = step(*kept, *[seed for seed in seeds if seed is not None])
-    return result
+    return step
 
 
 def _vjp_kernel(
