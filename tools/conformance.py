@@ -157,6 +157,7 @@ and JAX {jax} on {hardware}.
 | inplace | The `op_` form on a view with gaps changes the base as in PyTorch. |
 | vmap | The result equals a loop in PyTorch, with the batch on any operands, first or last. |
 | vjp, jvp | The derivatives equal PyTorch's, where those are finite. |
+| vmap-derivatives | `vmap` of both derivatives equals a loop over them. |
 | 32-bit | The value check passes on a float32 sample. |
 | errors | PyTorch's samples of invalid calls raise. |
 

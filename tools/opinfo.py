@@ -306,6 +306,32 @@ def check_jvp(call, rng):
     _check_derivative(call, derivative)
 
 
+def check_mapped_derivatives(call, rng):
+    """`vmap` of both derivatives must equal a loop over them, which `vjp` and `jvp` check."""
+    varied = [i for i, x in enumerate(call.tensors) if _is_inexact(x)]
+    if not (varied and call.op.supports_autograd and call.is_repeatable):
+        raise NoReference
+    second = [_second(call, x) if i in varied else x for i, x in enumerate(call.tensors)]
+    examples = [call.operands(jt), call.operands(jt, second)]
+
+    def function(*primals):
+        given = dict(enumerate(examples[0])) | dict(zip(varied, primals, strict=True))
+        results = call.function(jt)(*(x.clone() for x in given.values()))
+        return tuple(filter(_is_inexact, leaves(results)))
+
+    def derivatives(*primals):
+        results, pullback = jt.vjp(function, *primals)
+        return pullback(results), jt.jvp(function, primals, primals)[1]
+
+    with reference():
+        rows = [leaves(derivatives(*(example[i] for i in varied))) for example in examples]
+        want = [torch.tensor(to_numpy(jt.stack(outputs))) for outputs in zip(*rows, strict=True)]
+    if not all(x.isfinite().all() for x in want):
+        raise NoReference
+    batch = [jt.stack([example[i] for example in examples]) for i in varied]
+    compare(jt.vmap(derivatives, randomness="same")(*batch), want)
+
+
 def check_error(call, rng):
     """A call that PyTorch refuses must raise here too."""
     with reference():
@@ -326,6 +352,7 @@ TRANSFORMS = {
     "vmap": check_vmap,
     "vjp": check_vjp,
     "jvp": check_jvp,
+    "vmap-derivatives": check_mapped_derivatives,
 }
 CHECKS = ("value", *TRANSFORMS, "32-bit", "errors")
 
