@@ -16,6 +16,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import matplotlib.pyplot as plt
 import torch
 
@@ -124,8 +125,8 @@ def report(names, races, tenths, small):
         [name, figure(a * 1e6), figure(b * 1e6), f"{a / b:.2f}"] for name, (a, b) in small.items()
     ]
     sections = [
-        f"Measured on {os.cpu_count()} {platform.machine()} cores, with JAX {jax.__version__} on "
-        f"{device.device_kind} and PyTorch {torch.__version__} on cpu.",
+        f"Measured on {os.cpu_count()} {platform.machine()} cores, with JAX {jax.__version__} "
+        f"(jaxlib {jaxlib.__version__}) on {device.device_kind} and PyTorch {torch.__version__} on cpu.",
         "Milliseconds a call, and that time as a multiple of ours:",
         by_contestant(relative),
         "Seconds for the first call, with tracing and compiling:",
