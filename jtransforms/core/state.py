@@ -7,11 +7,11 @@ import threading
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
-import jax
 from jax.extend.core import find_top_trace, set_current_trace
 
 from jtransforms.base.atomic import lock
 from jtransforms.base.types import Value
+from jtransforms.xla.tracing import x64_mode
 
 _serials = itertools.count(1)
 
@@ -91,7 +91,6 @@ class State(threading.local):
 
 
 state = State()
-_x64: Any = jax.enable_x64
 
 
 #: The fields of `state`, JAX's 64-bit mode and trace, and whether this thread holds the lock.
@@ -100,7 +99,7 @@ Snapshot: TypeAlias = tuple[dict[str, Any], Any, Any, bool]
 
 def snapshot() -> Snapshot:
     """Return all that a call changes in its thread while it runs."""
-    return vars(state).copy(), _x64.get_local(), find_top_trace(()), lock._is_owned()
+    return vars(state).copy(), x64_mode.get_local(), find_top_trace(()), lock._is_owned()
 
 
 def restore(before: Snapshot) -> None:
@@ -112,7 +111,7 @@ def restore(before: Snapshot) -> None:
         state.region.__exit__(BaseException)
     vars(state).clear()
     vars(state).update(fields)
-    _x64.set_local(mode)
+    x64_mode.set_local(mode)
     if find_top_trace(()) is not trace:
         set_current_trace(trace).__enter__()
     while not was_locked and lock._is_owned():

@@ -36,7 +36,7 @@ class Atom(NamedTuple):
     value: Any
 
 
-class Place(NamedTuple):
+class Reference(NamedTuple):
     """A tensor or container that was met before, or a run-time value as an array or as a tensor."""
 
     kind: Literal["same tensor", "same container", "array", "tensor"]
@@ -163,7 +163,7 @@ class Encoder:
         if kind is Tensor:
             count = len(self.tensors)
             if (earlier := self._seen.setdefault(id(node), count)) != count:
-                return Place("same tensor", earlier)
+                return Reference("same tensor", earlier)
             self.tensors.append(node)
             storage = node._storage
             if storage.moved or storage.region is not self._region or type(storage) is not Storage:
@@ -182,7 +182,7 @@ class Encoder:
                     count = len(self.containers)
                     earlier = self._containers_seen.setdefault(id(node), count)
                     if earlier != count and self.is_input:
-                        return Place("same container", earlier)
+                        return Reference("same container", earlier)
                     self.containers.append(node)
                 keeps_arrays = keeps_arrays or not (kind is list or kind is dict)
             forms = self._whole_tensors(opened[1]) if self.is_input and len(opened[1]) > 2 else None
@@ -191,7 +191,7 @@ class Encoder:
         stays = keeps_arrays or not self.is_input
         if isinstance(node, jax.Array) and (stays or not dtypes.is_supported(node.dtype)):
             self.values.append(node)
-            return Place("array", len(self.values) - 1)
+            return Reference("array", len(self.values) - 1)
         if not self.is_input:
             return _Static(None, node)
         if isinstance(node, np.ndarray) and keeps_arrays:
@@ -268,13 +268,13 @@ class Decoder:
                 return self.tensors[-1]
             case Subclass(kind, rest, parts):
                 return kind._from_parts(self.tree(parts), rest)
-            case Place("same tensor", position):
+            case Reference("same tensor", position):
                 return self.tensors[position]
-            case Place("same container", position):
+            case Reference("same container", position):
                 return self.containers[position]
-            case Place("array", position):
+            case Reference("array", position):
                 return self.values[position]
-            case Place("tensor", position):
+            case Reference("tensor", position):
                 return convert.to_tensor(self.values[position])
         return form.value
 

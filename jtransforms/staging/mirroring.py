@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from jtransforms.base import dtypes
-from jtransforms.staging.encoding import Container, Encoder, Form, Place, ViewOf
+from jtransforms.staging.encoding import Container, Encoder, Form, Reference, ViewOf
 
 _PLAIN = (tuple, list, dict)
 
@@ -28,7 +28,7 @@ def mirrored(form: Form, encoder: Encoder) -> Form:
         match form:
             case int():
                 leaf = storages[form].layout
-            case Place("array", position):
+            case Reference("array", position):
                 leaf = encoder.values[position]
             case ViewOf():
                 leaf = form
@@ -52,8 +52,8 @@ def mirrored(form: Form, encoder: Encoder) -> Form:
             # Any two scalars are alike, so they say nothing.
             follows = bool(own := outline(form)) and own in arguments
         match form:
-            case Place("array", position) if follows:
-                return Place("tensor", position)
+            case Reference("array", position) if follows:
+                return Reference("tensor", position)
             case Container(kind, context, children) if kind in _PLAIN or issubclass(kind, tuple):
                 # Whoever put tensors and arrays side by side meant it.
                 is_state = kind not in _PLAIN and int not in map(type, children)

@@ -15,12 +15,10 @@ import jax.numpy as jnp
 
 from jtransforms.xla import cpu, steps
 from jtransforms.xla.sealing import Place, sealed, traced
-from jtransforms.xla.tracing import is_claimed, is_tracing, x64
+from jtransforms.xla.tracing import is_claimed, is_tracing, x64, x64_mode
 
 #: Each compiled kernel holds about a megabyte and several memory maps.
 MOST_KERNELS = 2048
-
-_MODE: Any = jax.enable_x64
 
 #: Inlines a kernel while tracing, which `True` stopped meaning once JAX gained `Inline`.
 _INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
@@ -118,13 +116,15 @@ class Compiled:
         return self._jit(sealed(self._function))
 
     def __call__(self, *operands: Any) -> Any:
-        mode = _MODE.swap_local(True)  # `with x64()` would add a tenth to an eager operator's time
+        mode = x64_mode.swap_local(
+            True
+        )  # `with x64()` would add a tenth to an eager operator's time
         try:
             if not is_tracing():
                 return self._alone(*operands)
             return (self._inlined if is_claimed() else self._guest)(*operands)
         finally:
-            _MODE.set_local(mode)
+            x64_mode.set_local(mode)
 
     def into(self, results: list[Any], operands: Sequence[Any]) -> None:
         """Run alone, and append the result with no Python in between, where an interrupt could land.

@@ -18,6 +18,9 @@ with jax.core.eval_context():
     EAGER = trace_state()
     _EVALUATION = find_top_trace(())
 
+#: JAX's switch for 64-bit types, with the methods that read and set it for this thread.
+x64_mode: Any = jax.enable_x64
+
 _claimed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -38,5 +41,5 @@ def is_claimed() -> bool:
 
 def x64() -> AbstractContextManager[None]:
     """Return a context in which JAX keeps 64-bit types. No code of the user's may run in it."""
-    context: AbstractContextManager[None] = jax.enable_x64(True)
+    context: AbstractContextManager[None] = x64_mode(True)
     return context
