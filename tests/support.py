@@ -1,7 +1,9 @@
 """Checks that the tests share. Expected values come from eager PyTorch or from a loop."""
 
+import contextlib
 import importlib
 import os
+import re
 
 import jax
 import numpy as np
@@ -102,3 +104,23 @@ def equations_of(function, *arrays):
     """Return the JAX equations that our kernels add to a compiled program."""
     with jax.enable_x64(True):
         return sealing.traced(function, *arrays)[0].eqns
+
+
+def traces(compiled):
+    """Return how often a compiled function has been traced."""
+    lines = [line for line in compiled.explain().splitlines() if line.startswith("Traced")]
+    return sum(int(found[1]) if (found := re.search(r"(\d+) times\)$", x)) else 1 for x in lines)
+
+
+_compiled = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: "backend_compile" in event and _compiled.append(event)
+)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Give a list that, after the block, has an entry for each program that XLA compiled in it."""
+    found, start = [], len(_compiled)
+    yield found
+    found += _compiled[start:]

@@ -117,7 +117,7 @@ DATA = {
     "nan": lambda rng, shape: _with(rng.normal(size=shape), rng, np.nan),
     "infinite": lambda rng, shape: _with(rng.normal(size=shape), rng, np.inf, -np.inf),
 }
-MODES = {"eager": lambda f: f, "jit": jt.jit, "jax.jit": jax.jit}
+MODES = {"eager": lambda f: f, "jit": jt.jit(fullgraph=True), "jax.jit": jax.jit}
 
 
 @dataclass(frozen=True)

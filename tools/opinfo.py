@@ -208,7 +208,11 @@ def check_value(call, rng):
 def check_jit(call, rng):
     with reference():
         want = call.run(torch)
-    compare(jt.jit(call.function(jt))(*call.operands(jt)), want, values=call.is_repeatable)
+    compare(
+        jt.jit(call.function(jt), fullgraph=True)(*call.operands(jt)),
+        want,
+        values=call.is_repeatable,
+    )
 
 
 def check_inplace(call, rng):

@@ -10,7 +10,6 @@ import jax
 from jtransforms.base.types import Shape, Value
 from jtransforms.core.primitive import Primitive, Wrapper, freeze, wrappers
 from jtransforms.core.state import Level
-from jtransforms.xla.tracing import x64
 
 
 class Pair(NamedTuple):
@@ -82,6 +81,10 @@ def last_example(value: Value, is_over: Callable[[Level], bool]) -> Value:
 
 _last_p = Primitive("last", lambda x, *, dim: jax.lax.index_in_dim(x, -1, dim, False), linear=True)
 
+_count_p = Primitive(
+    "count", lambda first, *, size: jax.lax.iota("int64", size) + (0 if first is None else first)
+)
+
 
 class VmapLevel(Level):
     """A running `vmap` over `size` examples."""
@@ -89,6 +92,8 @@ class VmapLevel(Level):
     kind = "vmap"
     #: The sharding of a vector with an entry for each example, if the batch is split over devices.
     home: Any = None
+    #: What to raise if the function returns: it was sent to a `raise` that only some examples reach.
+    disagreement: Exception | None = None
 
     def __init__(self, size: int, randomness: str = "error", first: Value = None) -> None:
         super().__init__()
@@ -104,9 +109,7 @@ class VmapLevel(Level):
 
     def example_indices(self) -> Value:
         """Return each example's position in the batch, as a 0-d value."""
-        with x64():
-            indices = jax.lax.iota("int64", self.size)
-            return BatchedTensor(indices if self.first is None else indices + self.first, self, 0)
+        return BatchedTensor(_count_p(self.first, size=self.size), self, 0)
 
     def unwrap(self, value: Value) -> Pair:
         """Take this level's wrapper off a value, if it is the outermost one."""

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtransforms.base.types import Value
-from jtransforms.core import constants
+from jtransforms.core import provenance
 from jtransforms.core.batching import is_batched
 from jtransforms.core.primitive import Primitive, innermost
 from jtransforms.core.state import state
@@ -64,15 +64,15 @@ def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], me
     if state.condition is not None:  # examples that skip the running branch cannot fail in it
         judge = Primitive("check", lambda x, taken: (x, is_bad(x) & taken), differentiable=False)
         array, bad = map(innermost, judge(value, state.condition.taken))
-    if constants.is_constant(array) and not _is_split(array):
-        host = np.asarray(constants.evaluate(array))
-        bad = is_bad(host) if bad is None else np.asarray(constants.evaluate(bad))
+    if provenance.is_constant(array) and not _is_split(array):
+        host = np.asarray(provenance.evaluate(array))
+        bad = is_bad(host) if bad is None else np.asarray(provenance.evaluate(bad))
         if bad.any():
             raise error(message.replace("{}", str(host[bad][0])))
-    elif constants.is_constant(array):  # the host sees only the verdict
+    elif provenance.is_constant(array):  # the host sees only the verdict
         with jax.core.eval_context(), x64():
-            array = constants.evaluate(array)
-            bad = is_bad(array) if bad is None else constants.evaluate(bad)
+            array = provenance.evaluate(array)
+            bad = is_bad(array) if bad is None else provenance.evaluate(bad)
             if bad.any():
                 raise error(message.replace("{}", str(np.asarray(_first_bad(array, bad)))))
     elif state.recorder is not None and state.recorder.is_current():
@@ -89,7 +89,7 @@ def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], me
 
 def _is_split(array: Value) -> bool:
     """Return whether no one device holds all of a constant."""
-    return not getattr(constants.evaluate(array), "is_fully_replicated", True)
+    return not getattr(provenance.evaluate(array), "is_fully_replicated", True)
 
 
 @Compiled
@@ -128,9 +128,13 @@ def check_index(
     check(index, Outside(-size if negative else 0, size), IndexError, message)
 
 
+class Undecided(RuntimeError):
+    """Python needs the contents of a traced value, and the trace cannot assume them."""
+
+
 def is_known(value: Value) -> bool:
     """Return whether `to_host` can give the contents of a value."""
-    return not is_batched(value) and constants.is_constant(innermost(value))
+    return not is_batched(value) and provenance.is_constant(innermost(value))
 
 
 def to_host(value: Value, action: str, way_out: str) -> np.ndarray[Any, Any]:
@@ -142,11 +146,12 @@ def to_host(value: Value, action: str, way_out: str) -> np.ndarray[Any, Any]:
 def to_array(value: Value, action: str, way_out: str) -> Value:
     """Return a value's contents, without their history, or explain why `action` cannot have them."""
     if is_known(value):
-        return constants.evaluate(innermost(value))
+        return provenance.evaluate(innermost(value))
+    unknown = f"{action} depends on the contents of a tensor of shape {value.shape}"
     if is_batched(value):
-        reason = "which differ between the examples of a vmap"
-    else:
-        reason = "which are not known while jit traces the function"
-    raise RuntimeError(
-        f"{action} depends on the contents of a tensor of shape {value.shape}, {reason}. {way_out}"
-    )
+        raise RuntimeError(f"{unknown}, which differ between the examples of a vmap. {way_out}")
+    if state.region is not None:
+        found = state.region.assume_contents(innermost(value), unknown, way_out)
+        if found is not None:
+            return found
+    raise Undecided(f"{unknown}, which are not known while jit traces the function. {way_out}")

@@ -14,7 +14,7 @@ import jax
 
 from jtransforms.base.subsets import Mask
 from jtransforms.base.types import Value
-from jtransforms.core import history, values
+from jtransforms.core import history, provenance, values
 from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel
 from jtransforms.core.batching import VmapLevel
 from jtransforms.core.primitive import shed, top_level
@@ -165,4 +165,5 @@ def _for_jax(rule: Rule, inputs: Values, outputs: Values, saved: Values) -> Valu
 
     attached.defvjp(forward, backward)
     arrays = [None if type(value) is Output else value for value in saved]
-    return attached(list(inputs), list(outputs), arrays)
+    results = attached(list(inputs), list(outputs), arrays)
+    return list(map(provenance.standing_for, results, outputs))

@@ -13,7 +13,8 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
-from jtransforms.core.state import Snapshot, bar_shortcut, restore, snapshot
+from jtransforms.core import frames
+from jtransforms.core.state import Snapshot, bar_shortcut, restore, snapshot, state
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +23,18 @@ _HIDDEN = ("jtransforms", "jax", contextlib.__name__)
 
 
 def _is_hidden(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in _HIDDEN
+    return frames.owner(frame) in _HIDDEN
+
+
+class Uncompilable(BaseException):
+    """Ends a trace that cannot stand for its function. No `except Exception` may stop it."""
+
+    def __init__(self, reason: str, way_out: str, place: str | None = None) -> None:
+        place = frames.user_line() if place is None else place
+        super().__init__(f"{reason}{f' ({place})' * bool(place)}. {way_out}")
+        region = state.region
+        while region is not None:
+            region.refusal, region = region.refusal or self, region.parent
 
 
 def warn(message: str) -> None:

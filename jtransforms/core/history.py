@@ -9,7 +9,7 @@ import jax
 from jax.core import Tracer
 
 from jtransforms.base.types import Value
-from jtransforms.core import constants
+from jtransforms.core import provenance
 from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel, TensorWrapper
 from jtransforms.core.batching import VmapLevel
 from jtransforms.core.grad_mode import grad_mode
@@ -47,7 +47,7 @@ def is_tracked(value: Value, chosen: Choice = every_level) -> bool:
 
 
 def _may_be_tracked_by_jax(value: Value) -> bool:
-    return isinstance(value, Tracer) and has_derivative(value) and not constants.is_constant(value)
+    return isinstance(value, Tracer) and has_derivative(value) and not provenance.is_constant(value)
 
 
 def may_be_tracked(value: Value, chosen: Choice = every_level) -> bool:
@@ -59,7 +59,9 @@ def detach(value: Value, chosen: Choice = every_level) -> Value:
     """Make a value a constant for the chosen levels, and for JAX's own derivatives."""
     value = shed(value)
     if not isinstance(value, Wrapper):
-        return jax.lax.stop_gradient(value) if _may_be_tracked_by_jax(value) else value
+        if not _may_be_tracked_by_jax(value):
+            return value
+        return provenance.standing_for(jax.lax.stop_gradient(value), value)
     parts, (level, tag) = value.tree_flatten()
     if isinstance(level, DifferentiatingLevel) and chosen(level):
         return detach(value.value, chosen)
@@ -87,7 +89,7 @@ def graft(new: Value, old: Value, chosen: Choice = every_level) -> Value:
     if not may_be_tracked(old, chosen):
         return detach(new, chosen)
     if not isinstance(new, Wrapper) and not isinstance(old, Wrapper):
-        return _graft_arrays(new, old)
+        return provenance.standing_for(_graft_arrays(new, old), new)
     level = top_level((new, old))
     if isinstance(level, VmapLevel):
         with grad_mode(True, floor=0):  # aligning `old` must not lose its history

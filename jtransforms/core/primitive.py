@@ -12,7 +12,7 @@ from jax.core import Tracer
 
 from jtransforms.base.dtypes import is_inexact
 from jtransforms.base.types import Shape, Value
-from jtransforms.core import constants
+from jtransforms.core import provenance
 from jtransforms.core.state import Level, state
 from jtransforms.xla.compile import Compiled
 from jtransforms.xla.meshes import on_any_mesh
@@ -98,7 +98,7 @@ def is_concrete(value: Value) -> bool:
 def unshared(value: Value) -> Value:
     """Return a value with a buffer of its own, which outlives JAX's donation of the original's."""
     array = innermost(value)
-    if not isinstance(array, jax.Array) or not is_concrete(array) or is_tracing():
+    if not isinstance(array, (jax.Array, np.ndarray)) or not is_concrete(array) or is_tracing():
         return value
     copy = _copy(array)
     return jax.tree.map(lambda leaf: copy if leaf is array else leaf, shed(value))
@@ -203,7 +203,7 @@ class Primitive:
                 result = state.recorder.mark(self, operands, static, result)
             if state.grad_floor or not state.grad_enabled:
                 result = jax.lax.stop_gradient(result)  # `no_grad` binds `jax.grad` too
-            constants.note(kernel, operands, result)
+            provenance.note(kernel, operands, result)
         elif state.kernel_log is not None:
             state.kernel_log.append((kernel, operands, result))
         return result

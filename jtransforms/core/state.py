@@ -7,8 +7,10 @@ import threading
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
+import jax
 from jax.extend.core import find_top_trace, set_current_trace
 
+from jtransforms.base import dtypes
 from jtransforms.base.atomic import lock
 from jtransforms.base.types import Value
 from jtransforms.xla.tracing import x64_mode
@@ -84,6 +86,10 @@ class State(threading.local):
     condition: Condition | None = None
     #: While `make_fx` traces, it is told of each operator, kernel and check.
     recorder: Any = None
+    #: While `jit` traces, how each value that depends on its inputs was made. See `provenance`.
+    recipes: Any = None
+    #: While `jit` traces, the `symbols.Script` of the Python values that differ between its calls.
+    script: Any = None
     #: While an eager call is watched, each kernel that runs, with its operands and result.
     kernel_log: list[Any] | None = None
     #: An array that nothing will read again, and the list for the result of the kernel that takes it.
@@ -95,6 +101,17 @@ state = State()
 
 #: The fields of `state`, JAX's 64-bit mode and trace, and whether this thread holds the lock.
 Snapshot: TypeAlias = tuple[dict[str, Any], Any, Any, bool]
+
+
+def settings() -> tuple[Any, ...]:
+    """Return the modes of this thread that a trace depends on."""
+    return (
+        state.grad_enabled,
+        state.grad_floor > 0,
+        x64_mode.value,
+        dtypes.default.dtype,
+        jax.default_matmul_precision.value,
+    )
 
 
 def snapshot() -> Snapshot:

@@ -26,6 +26,8 @@ def result_type(*operands: Any) -> DType:
     for operand in operands:
         if isinstance(operand, Tensor):
             tier, dtype = 0 if operand.ndim else 1, operand.dtype
+            if tier and type(operand) is Tensor and operand._storage.is_number:
+                tier, dtype = 2, dtypes.default_for(dtype.category)
         elif operand is None:
             continue
         else:

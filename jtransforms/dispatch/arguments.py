@@ -30,6 +30,11 @@ class Parameter:
     ready: frozenset[type]
     convert: Callable[[Any], Any]
 
+    @property
+    def takes_tensors(self) -> bool:
+        """Whether it takes a tensor as well as a number."""
+        return self.convert is _factor or {Tensor, int} <= self.ready
+
 
 def _number(argument: Any) -> Any:
     """Give NumPy scalars, and subclasses of Python's numbers, as plain numbers."""
@@ -144,6 +149,12 @@ class Signature:
         padding = [self.variadic] * (_MAX_POSITIONAL - len(self.positional))
         #: For each position, the types that can skip `convert`. The last entry accepts none.
         self.ready = (*(p.ready for p in self.positional + padding), frozenset[type]())
+
+    def parameter(self, place: int | str) -> Parameter:
+        """Return the parameter at a position, or with a name."""
+        if isinstance(place, str):
+            return self.by_name.get(place, _ANY)
+        return self.positional[place] if place < len(self.positional) else self.variadic
 
     def convert(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -17,6 +17,7 @@ from jtransforms.core.errors import recover, trim_traceback, warn
 from jtransforms.core.state import snapshot, state
 from jtransforms.dispatch.apply import Update
 from jtransforms.dispatch.arguments import Signature, subclasses_among
+from jtransforms.dispatch.feeding import without_symbols
 from jtransforms.dispatch.shortcuts import Shortcuts
 from jtransforms.dispatch.tags import HOST, SUBSCRIPT, VIEW, Tags
 from jtransforms.tensors import access, trees, viewing, writing
@@ -104,6 +105,8 @@ def _entry_point(op: Operator) -> Callable[..., Any]:
         before = snapshot()
         try:
             with guard:
+                if state.script is not None:
+                    args, kwargs = without_symbols(op.signature, op.tags, args, kwargs)
                 if shortcuts and not state.levels and state.kernel_log is None:
                     result = shortcuts.call(args, kwargs)
                     if result is not NotImplemented:

@@ -54,6 +54,7 @@ def describe(
                 storage.moved
                 or storage.region
                 or argument._gate
+                or argument.__dict__
                 or isinstance(value, _NOT_CONCRETE)
             ):
                 return False

@@ -25,5 +25,7 @@ LIKE: Tags = ("like",)
 RANDOM: Tags = ("random",)
 #: Gives something other than a tensor, which depends on the contents.
 HOST: Tags = ("host",)
+#: Accepts a 0-d tensor for a number that is an `Operand` or an index, as pointwise operators do.
+TAKES_NUMBERS: Tags = ("takes numbers",)
 #: Takes what stands between square brackets.
 SUBSCRIPT: Tags = ("subscript",)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,13 +13,31 @@ from jtransforms.staging import regions
 from jtransforms.staging.packing import Form, Packer
 from jtransforms.tensors import access, facts
 from jtransforms.tensors.storage import Storage
+from jtransforms.tensors.symbols import Changed, Script
 
 
-class Call(NamedTuple):
-    """The storages of one call, explicit and then captured, and the arrays inside all its inputs."""
+class Call:
+    """One call of a program, which its assumptions complete."""
 
-    storages: list[Storage]
-    packer: Packer
+    __slots__ = ("arguments", "fed", "hosts", "packer", "storages", "undo")
+
+    def __init__(self, storages: list[Storage], packer: Packer, arguments: Any = None) -> None:
+        #: The explicit ones, and then the captured ones.
+        self.storages = storages
+        #: Has the arrays inside all inputs.
+        self.packer = packer
+        #: The `encoding.Arguments`.
+        self.arguments = arguments
+        #: The slots of the script, and the storage that it made for each of the trace's feeds.
+        self.hosts: Sequence[Any] = ()
+        self.fed: dict[Storage, Storage] = {}
+        #: What takes back the script's draws, the last entry first.
+        self.undo: list[Callable[[], object]] = []
+
+    def abandon(self) -> None:
+        """Leave no trace of the call."""
+        while self.undo:
+            self.undo.pop()()
 
 
 class Assumption(Protocol):
@@ -27,6 +45,39 @@ class Assumption(Protocol):
 
     def holds(self, call: Call) -> bool:
         """Return whether it is true of a call."""
+
+    def reason(self, call: Call) -> str:
+        """Say what is different in a call of which it is not true."""
+
+
+class Scripted(NamedTuple):
+    """The call's Python values pass the guards of the script, which computes the rest from them."""
+
+    script: Script
+
+    def holds(self, call: Call) -> bool:
+        return not self.reason(call)
+
+    def reason(self, call: Call) -> str:
+        try:
+            call.hosts = hosts = self.script.run(call.arguments.hosts, call.undo)
+        except Exception as error:  # the function would have taken another path, or raised
+            return str(error) if type(error) is Changed else f"its arithmetic raised {error!r}"
+        call.fed = {storage: hosts[slot] for storage, slot in self.script.feeds.items()}
+        return ""
+
+
+class Apart(NamedTuple):
+    """No argument is an object that the function also reaches, where a twin would not do for it."""
+
+    ids: frozenset[int]
+
+    def holds(self, call: Call) -> bool:
+        given = call.arguments
+        return self.ids.isdisjoint(map(id, (*given.tensors, *given.objects, *given.hosts)))
+
+    def reason(self, call: Call) -> str:
+        return "an argument is also among the objects that it reaches"
 
 
 class Unchanged(NamedTuple):
@@ -42,6 +93,9 @@ class Unchanged(NamedTuple):
         regions.watch(self.key, self.look)  # an enclosing trace depends on it too
         return True
 
+    def reason(self, call: Call) -> str:
+        return "a PyTorch tensor, or one of PyTorch's modes, changed"
+
 
 class Captured(NamedTuple):
     """A storage that the function closes over is viewed and wrapped as it was. It joins the call."""
@@ -55,7 +109,7 @@ class Captured(NamedTuple):
     def holds(self, call: Call) -> bool:
         if self.storage.layout_version != self.layout_version:
             return False
-        storage = access.resolve(self.storage)
+        storage = access.resolve(call.fed.get(self.storage, self.storage))
         if self.position is not None:
             return storage is call.storages[self.position]
         value = storage.value
@@ -65,12 +119,18 @@ class Captured(NamedTuple):
         call.storages.append(storage)
         return True
 
+    def reason(self, call: Call) -> str:
+        return f"a captured tensor of shape {self.storage.layout.shape} is viewed or tracked differently"
+
 
 class Unaliased(NamedTuple):
     """No captured storage has turned up among the explicit ones, unless it was there before."""
 
     def holds(self, call: Call) -> bool:
         return len(set(call.storages)) == len(call.storages)
+
+    def reason(self, call: Call) -> str:
+        return "an argument shares memory with a captured tensor"
 
 
 class Passes(NamedTuple):
@@ -86,6 +146,9 @@ class Passes(NamedTuple):
         array = call.packer.leaves[self.place]
         return is_concrete(array) and passes(np.asarray(array), self.is_bad)
 
+    def reason(self, call: Call) -> str:
+        return "an index is out of range"
+
 
 class Fact(NamedTuple):
     """A summary of some arrays' contents is what it was. See `facts.observe`."""
@@ -99,6 +162,9 @@ class Fact(NamedTuple):
         values = [call.packer.leaves[x] if type(x) is int else x for x in self.sources]
         return bool(facts.observe(self.summary, *values) == self.fact)
 
+    def reason(self, call: Call) -> str:
+        return "the offsets or the lengths in an argument changed"
+
 
 class StartsAt(NamedTuple):
     """A storage begins at the byte that the trace's storage offsets count from."""
@@ -108,3 +174,6 @@ class StartsAt(NamedTuple):
 
     def holds(self, call: Call) -> bool:
         return call.storages[self.position].start() == self.start
+
+    def reason(self, call: Call) -> str:
+        return "the storage offset of an argument changed"

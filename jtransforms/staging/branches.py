@@ -14,12 +14,12 @@ from jax.extend.core import jaxpr_as_fun
 from jtransforms.base.types import Value
 from jtransforms.core.autodiff import GradLevel, JvpLevel
 from jtransforms.core.batching import VmapLevel
+from jtransforms.core.provenance import run_noted
 from jtransforms.core.state import Level, state
 from jtransforms.core.tape import Edge, Node
 from jtransforms.staging import bodies
 from jtransforms.staging.bodies import Context, Retrace, Values, present
 from jtransforms.staging.templates import Template, export
-from jtransforms.xla.compile import run_once
 from jtransforms.xla.sealing import traced
 from jtransforms.xla.tracing import x64
 
@@ -76,7 +76,7 @@ def _arrays(context: Context, predicate: Value, body: Branch) -> Values:
         found = dict(zip(keys[side], jaxpr_as_fun(sides[side])(), strict=True))
         return [found[k] if k in found else jnp.zeros(t.shape, t.dtype) for k, t in types.items()]
 
-    results = run_once(lambda p: jax.lax.cond(p, lambda: padded(0), lambda: padded(1)), predicate)
+    results = run_noted(lambda p: jax.lax.cond(p, lambda: padded(0), lambda: padded(1)), predicate)
     return dict(zip(types, results, strict=True))
 
 

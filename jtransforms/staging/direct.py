@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
-
-from jtransforms.base import dtypes
 from jtransforms.base.atomic import lock
 from jtransforms.base.types import Value
 from jtransforms.core import checks
-from jtransforms.core.state import state
+from jtransforms.core.state import settings, state
 from jtransforms.dispatch.shortcuts import describe
-from jtransforms.staging.assumptions import Call
-from jtransforms.staging.encoding import Decoder
+from jtransforms.staging.assumptions import Assumption, Call, Scripted
+from jtransforms.staging.decoding import Decoder
 from jtransforms.staging.packing import Packer
 from jtransforms.staging.program import Program
 from jtransforms.tensors.storage import Storage
@@ -28,7 +25,7 @@ class DirectCalls:
     """The programs of one function that capture nothing, and change no argument's metadata."""
 
     def __init__(self) -> None:
-        self._programs: dict[tuple[Any, ...], Program] = {}
+        self._programs: dict[tuple[Any, ...], tuple[Program, list[Assumption]]] = {}
 
     @staticmethod
     def _key(
@@ -36,12 +33,7 @@ class DirectCalls:
     ) -> tuple[Any, ...] | None:
         if state.levels or is_tracing():
             return None
-        key = [
-            jax.enable_x64.value,
-            dtypes.default.dtype,
-            jax.default_matmul_precision.value,
-            state.grad_enabled,
-        ]
+        key = [*settings()]
         is_simple = describe((args, kwargs) if kwargs else args, key, tensors, given)
         if not is_simple or len({tensor._storage for tensor in tensors}) < len(tensors):
             return None
@@ -49,11 +41,20 @@ class DirectCalls:
 
     def remember(self, args: tuple[Any, ...], kwargs: dict[str, Any], program: Program) -> None:
         """Note the program of a call that has just run, if later ones like it can go direct."""
-        if program.is_self_contained and program.notes.only_results and not has_many_devices():
+        if (
+            program.is_self_contained
+            and program.notes.only_results
+            and not program.answers
+            and not has_many_devices()
+        ):
             if len(self._programs) >= _MOST_ENTRIES:
                 self._programs.clear()
             if (key := self._key(args, kwargs, [], [])) is not None:
-                self._programs[key] = program
+                # The key has the arguments that a script would check.
+                self._programs[key] = (
+                    program,
+                    [x for x in program.assumptions if type(x) is not Scripted],
+                )
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return the function's result, or `NotImplemented` to leave the call to the usual path."""
@@ -67,13 +68,13 @@ class DirectCalls:
 
         with lock:
             key = self._key(args, kwargs, tensors, given) if self._programs else None
-            if key is None or key not in self._programs:
+            if (found := self._programs.get(key)) is None or found[0].escaped:  # type: ignore[arg-type]
                 return NotImplemented
-            program, storages = self._programs[key], [tensor._storage for tensor in tensors]
-            if program.escaped or (
-                program.assumptions and not program.serves(Call(storages, Packer(given)))
-            ):
-                return NotImplemented
+            (program, assumptions), storages = found, [tensor._storage for tensor in tensors]
+            call: Any = Call(storages, Packer(given)) if len(assumptions) > 1 else None
+            for assumption in assumptions:  # the first is the heap, which needs no call
+                if not assumption.holds(call):
+                    return NotImplemented
             outputs, effects = program.execute(storages, given, store), program.notes
         made = [
             Storage(x, layout, True, True)
@@ -82,7 +83,7 @@ class DirectCalls:
         if effects.result == len(tensors):
             result = handle(made[0], made[0].layout)
         else:
-            result = Decoder(storages + made, (), tensors).tree(effects.result)
+            result = Decoder(storages + made, (), (), tensors).tree(effects.result)
         if program.fault is not None:
             checks.raise_fault(outputs[program.fault])
         return result

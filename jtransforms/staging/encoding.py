@@ -1,204 +1,186 @@
-"""Describes a pytree of tensors as storages, run-time values and a hashable form, and back."""
+"""Describes any Python data as storages, run-time values, host values and a hashable form."""
 
 from __future__ import annotations
 
+import collections
+import dataclasses
+import enum
 import itertools
-import struct
-import weakref
-from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from types import ModuleType
-from typing import Any, Literal, NamedTuple
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jtransforms.base import dtypes
-from jtransforms.base.types import Shape, Value
+from jtransforms.base.types import Value
+from jtransforms.core.errors import Uncompilable
 from jtransforms.core.state import state
-from jtransforms.tensors import access, convert, trees, viewing
-from jtransforms.tensors.layout import Layout
-from jtransforms.tensors.storage import Gate, Storage
-from jtransforms.tensors.tensor import Tensor, handle
+from jtransforms.staging import objects
+from jtransforms.staging.forms import (
+    Attributed,
+    Container,
+    Converted,
+    Entries,
+    Form,
+    Host,
+    Instance,
+    Reference,
+    Static,
+    Subclass,
+    ViewOf,
+)
+from jtransforms.staging.heap import Heap
+from jtransforms.staging.objects import Holder, traits
+from jtransforms.tensors import access, convert, symbols, trees, viewing
+from jtransforms.tensors.storage import Storage
+from jtransforms.tensors.tensor import Tensor
 from jtransforms.tensors.views import chain
 from jtransforms.tensors.views.kinds import offset_value
-from jtransforms.xla.tracing import trace_state
+from jtransforms.xla.fingerprints import Same
 
-#: One of the records below, or the position of a storage for a tensor that shows all of it.
-Form = Any
-
-
-class Atom(NamedTuple):
-    """An integer, a string, a Boolean or `None`. The type tells 1 from True."""
-
-    kind: type
-    value: Any
+_SINGLETONS = {x: Static((type(x), x), x) for x in (None, True, False)}
+#: A list of this many tensors may still be a model's parameters, rather than a data set.
+_MOST_TENSORS = 4096
 
 
-class Reference(NamedTuple):
-    """A tensor or container that was met before, or a run-time value as an array or as a tensor."""
+class Role(enum.Enum):
+    """What becomes of the arrays of other libraries."""
 
-    kind: Literal["same tensor", "same container", "array", "tensor"]
-    position: int
-
-
-class Container(NamedTuple):
-    """A pytree node. See `trees.children_of`."""
-
-    kind: type
-    context: Any
-    children: tuple[Form, ...]
+    ARGUMENT = "They become tensors."
+    FIELD = "In a JAX library's own containers, NumPy's and JAX's are JAX arrays."
+    STATE = "They keep their types."
 
 
-class Subclass(NamedTuple):
-    """An instance of a subclass of `Tensor`, as its `_parts` describe it."""
+@dataclasses.dataclass
+class Habits:
+    """How to take one function's arguments apart, as its earlier calls have shown."""
 
-    kind: Any
-    rest: Hashable
-    parts: Form
-
-
-class ViewOf(NamedTuple):
-    """Any dense tensor."""
-
-    storage: int
-    #: The position of the gate's storage, and whether it is `reverse_only`.
-    gate: tuple[int, bool] | None
-    chain: tuple[Any, ...]
-    #: Where the chain's offsets begin among the run-time values.
-    first_value: int
-    shape: Shape
-    strides: Shape
-    dtype: dtypes.DType
-    #: `None` if it is the run-time value after those.
-    offset: int | None
-    #: The depth and the stride of each `vmap` that maps it.
-    mapped: tuple[tuple[int, int], ...]
-    #: The layout's `conj`, `neg`, `strided` and `spread`.
-    flags: tuple[Any, ...]
-    has_base: bool
-
-
-@dataclass(frozen=True, slots=True)
-class _Static:
-    """An argument that the trace depends on, compared by `key`."""
-
-    key: Hashable
-    value: Any = field(compare=False)
-
-
-def _static_key(value: Any) -> Any:
-    """Return a key that tells 1 from 1.0 and True, and 0.0 from -0.0, and equates NaNs."""
-    if isinstance(value, float):
-        return type(value), struct.pack("d", value)
-    if isinstance(value, Tensor):
-        return Tensor, id(value), weakref.ref(value)  # a later tensor may get the same id
-    if isinstance(value, slice):
-        value = value.start, value.stop, value.step
-    if isinstance(value, (list, tuple, dict)):
-        items = value.items() if isinstance(value, dict) else value
-        return type(value), tuple(map(_static_key, items))
-    if isinstance(value, Hashable):
-        return type(value), value, _attributes_key(value)
-    if isinstance(value, set):
-        return set, frozenset(value)
-    if isinstance(value, np.ndarray):
-        return value.shape, value.dtype, value.tobytes()
-    if hasattr(value, "__dict__"):
-        return type(value), _static_key(vars(value))
-    raise TypeError(
-        f"jit: an argument of type {type(value).__name__} is no tensor, array or pytree, "
-        "and cannot be hashed as a static one. Close over it instead."
-    )
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, value.values() if type(value) is dict else value))
-    return value is None or isinstance(value, (int, float, complex, str, Tensor))
-
-
-def _attributes_key(value: Any) -> Any:
-    """Return a key for the numbers, strings and tensors in an object that is hashed by identity."""
-    kind: Any = type(value)
-    is_ours = kind.__module__.partition(".")[0] == "jtransforms"
-    if is_ours or kind.__hash__ is not object.__hash__ or isinstance(value, (type, ModuleType)):
-        return None
-    attributes = getattr(value, "__dict__", {}).items()
-    return tuple([(name, _static_key(x)) for name, x in attributes if _is_plain(x)])
-
-
-def _is_mutable(kind: type) -> bool:
-    """Return whether a function's changes to such a container reach the caller."""
-    return kind is list or kind is dict or kind is OrderedDict or kind is defaultdict
+    #: The objects that it also reaches in another way, by id. They get no twins.
+    known: dict[int, Any] = dataclasses.field(default_factory=dict)
+    #: The containers and arrays that are large or that keep changing, by id. They become symbols.
+    lazy: dict[int, Any] = dataclasses.field(default_factory=dict)
+    #: The classes of which each call brings a new instance.
+    opened: set[type] = dataclasses.field(default_factory=set)
+    #: Whether it works on adopted tensors, so that it is PyTorch code and gets PyTorch's tensors.
+    is_foreign: bool = False
 
 
 class Encoder:
-    """Collects what a pytree refers to. Aliased tensors share a storage's position."""
+    """Collects what some data refers to. Aliased tensors share a storage's position."""
 
-    def __init__(self, *, is_input: bool) -> None:
-        self.is_input = is_input
+    def __init__(self, known: Mapping[int, Any]) -> None:
         self.storages: dict[Storage, int] = {}
         self.values: list[Value] = []
         self.tensors: list[Tensor] = []
-        #: The lists and dicts, which a function may change.
-        self.containers: list[Any] = []
-        self._seen: dict[int, int] = {}
-        self._containers_seen: dict[int, int] = {}
+        #: The other things that have an identity and were taken apart.
+        self.objects: list[Any] = []
+        self._known = known
+        self._tensors_seen: dict[int, int] = {}
+        self._seen: dict[int, Form] = {}
         self._region = state.region
 
-    def know(self, tensors: Sequence[Tensor]) -> None:
-        """Treat tensors as encoded already."""
-        self._seen.update(zip(map(id, tensors), itertools.count(len(self.tensors))))
+    def know(self, tensors: Sequence[Tensor], things: Sequence[Any] = ()) -> None:
+        """Treat tensors and objects as encoded already."""
+        self._tensors_seen.update(zip(map(id, tensors), itertools.count(len(self.tensors))))
         self.tensors += tensors
+        list(map(self._register, things))
 
     def position(self, storage: Storage) -> int:
         """Return a storage's position, giving it the next one if it is new."""
         return self.storages.setdefault(storage, len(self.storages))
 
-    def tree(self, node: Any, keeps_arrays: bool = False) -> Form:
-        """Encode a pytree. JAX arrays in a JAX library's own containers stay arrays."""
+    def tree(self, node: Any, role: Role = Role.STATE) -> Form:
+        """Encode anything."""
         kind = type(node)
-        if kind is Tensor:
+        if kind is Tensor and id(node) not in self._known:
             count = len(self.tensors)
-            if (earlier := self._seen.setdefault(id(node), count)) != count:
+            if (earlier := self._tensors_seen.setdefault(id(node), count)) != count:
                 return Reference("same tensor", earlier)
             self.tensors.append(node)
             storage = node._storage
             if storage.moved or storage.region is not self._region or type(storage) is not Storage:
                 storage = access.locate(node)
             if node._layout is storage.layout and not node._chain and node._gate is None:
-                return self.storages.setdefault(storage, len(self.storages))
-            return self.view(node)
-        if kind is int or kind is str or kind is bool or node is None:
-            return Atom(kind, node)
-        if isinstance(node, Tensor):
+                form: Form = self.storages.setdefault(storage, len(self.storages))
+            else:
+                form = self.view(node)
+            return Attributed(form, self._entries(Holder(vars(node)))) if node.__dict__ else form
+        if node is None or kind is bool:
+            return _SINGLETONS[node]
+        if id(node) in self._seen:
+            return self._seen[id(node)]
+        if id(node) in self._known:
+            return self._itself(node)
+        if issubclass(kind, Tensor):
             parts, rest = node._parts()
             return Subclass(kind, rest, self.tree(parts))
-        if (opened := trees.children_of(node)) is not None:
-            if kind is not tuple:
-                if _is_mutable(kind):
-                    count = len(self.containers)
-                    earlier = self._containers_seen.setdefault(id(node), count)
-                    if earlier != count and self.is_input:
-                        return Reference("same container", earlier)
-                    self.containers.append(node)
-                keeps_arrays = keeps_arrays or not (kind is list or kind is dict)
-            forms = self._whole_tensors(opened[1]) if self.is_input and len(opened[1]) > 2 else None
-            forms = forms or tuple([self.tree(x, keeps_arrays) for x in opened[1]])
-            return Container(kind, opened[0], forms)
-        stays = keeps_arrays or not self.is_input
-        if isinstance(node, jax.Array) and (stays or not dtypes.is_supported(node.dtype)):
+        if (form := self._special(node, role)) is not None:
+            return form
+        if kind is tuple or kind is list or (kind is dict and set(map(type, node)) <= {str}):
+            context = tuple(node) if kind is dict else None
+            return self._container(node, context, [*node.values()] if kind is dict else node, role)
+        if issubclass(kind, tuple) or (
+            kind not in objects.CONTAINERS and jax.tree_util.is_tree_node(kind)
+        ):
+            context, children = trees.children_of(node) or (None, node)
+            if context is None and set(map(type, node)) <= {int}:  # a shape
+                return Static((kind, node), node)
+            return self._container(
+                node, context, children, Role.FIELD if role is Role.ARGUMENT else role
+            )
+        if issubclass(kind, (jax.Array, jax.core.Tracer)) or (
+            not symbols.is_symbol(node) and isinstance(node, jax.Array)
+        ):
+            if role is Role.ARGUMENT and dtypes.is_supported(node.dtype):
+                return self.tree(convert.to_tensor(node))
             self.values.append(node)
             return Reference("array", len(self.values) - 1)
-        if not self.is_input:
-            return _Static(None, node)
-        if isinstance(node, np.ndarray) and keeps_arrays:
-            return self.tree(convert.from_host(node), keeps_arrays)
-        if (tensor := convert.as_argument(node)) is not NotImplemented:
-            return self.tree(tensor)
-        return _Static(_static_key(node), node)
+        if not symbols.is_symbol(node) and (form := self._foreign(node, role)) is not None:
+            return form
+        if traits(kind).base is None or not self._opens(node):
+            return self._itself(node)
+        self._register(node)
+        inner = Role.STATE if kind not in objects.CONTAINERS or role is Role.STATE else Role.FIELD
+        inner = role if kind is dict else inner
+        parts = tuple([self._entries(holder, inner) for holder in objects.holders_of(node)])
+        settings = objects.settings_of(node)
+        return Instance(kind, Static(settings, settings), parts)
+
+    def _register(self, node: Any) -> None:
+        self._seen[id(node)] = Reference("same object", len(self.objects))
+        self.objects.append(node)
+
+    def _container(self, node: Any, context: Any, children: Sequence[Any], role: Role) -> Form:
+        if not issubclass(type(node), tuple):
+            self._register(node)
+        forms = self._whole_tensors(children) if len(children) > 2 else None
+        return Container(
+            type(node), context, forms or tuple([self.tree(x, role) for x in children])
+        )
+
+    def _entries(self, holder: Holder, role: Role = Role.STATE) -> Entries:
+        return tuple([(self.key(key), self.tree(x, role)) for key, x in holder.entries().items()])
+
+    def key(self, key: Any) -> Form:
+        """Encode the key of an entry. A number or a string is part of the form."""
+        is_plain = type(key) in (str, int, float)
+        return Static(symbols.exact_key(key), key) if is_plain else self.tree(key)
+
+    def _foreign(self, node: Any, role: Role) -> Form:
+        """Encode another library's tensor, and return `None` for anything else."""
+        raise NotImplementedError
+
+    def _special(self, node: Any, role: Role) -> Form:
+        """Encode what only arguments or only results have, and return `None` for anything else."""
+        raise NotImplementedError
+
+    def _opens(self, node: Any) -> bool:
+        raise NotImplementedError
+
+    def _itself(self, node: Any) -> Form:
+        raise NotImplementedError
 
     def _whole_tensors(self, children: Sequence[Any]) -> tuple[int, ...] | None:
         """Encode the common case in bulk: tensors that each show a whole storage not seen before."""
@@ -207,10 +189,12 @@ class Encoder:
             for child in children
             if type(child) is Tensor
             and child._layout is (storage := child._storage).layout
-            and not (child._chain or child._gate or storage.moved)
+            and not (child._chain or child._gate or storage.moved or child.__dict__)
             and storage.region is self._region
         }
         if len(storages) < len(children) or not self.storages.keys().isdisjoint(storages):
+            return None
+        if self._known and not self._known.keys().isdisjoint(map(id, children)):
             return None
         forms = tuple(range(len(self.storages), len(self.storages) + len(storages)))
         self.storages.update(zip(storages, forms, strict=True))
@@ -237,63 +221,131 @@ class Encoder:
         return ViewOf(position, gating, structure, first, *geometry, mapped, flags, has_base)
 
 
-class Decoder:
-    """Rebuilds what an `Encoder` described, on other storages and values."""
+class Arguments(Encoder):
+    """Encodes what a call is given."""
 
-    def __init__(
-        self, storages: list[Storage], values: Sequence[Value], known: Sequence[Tensor] = ()
-    ) -> None:
-        self.storages = storages
-        self.values = values
-        self.tensors = list(known)
-        self.containers: list[Any] = []
+    def __init__(self, habits: Habits) -> None:
+        super().__init__(habits.known)
+        self._habits = habits
+        #: The numbers, strings, NumPy arrays and lazy containers.
+        self.hosts: list[Any] = []
+        #: The positions of the hosts that cost too much to compare, or that cannot be compared.
+        self.lazy: list[int] = []
+        #: The objects that the function gets as they are.
+        self.roots: list[Any] = []
 
-    def tree(self, form: Form) -> Any:
-        """Decode a pytree."""
-        if type(form) is int:
-            storage = self.storages[form]
-            self.tensors.append(handle(storage, storage.layout))
-            return self.tensors[-1]
-        if type(form) is Container:
-            place, is_mutable = len(self.containers), _is_mutable(form.kind)
-            if is_mutable:
-                self.containers.append(None)
-            node = trees.assemble(form.kind, form.context, list(map(self.tree, form.children)))
-            if is_mutable:
-                self.containers[place] = node
-            return node
-        match form:
-            case ViewOf():
-                self.tensors.append(self.view(form))
-                return self.tensors[-1]
-            case Subclass(kind, rest, parts):
-                return kind._from_parts(self.tree(parts), rest)
-            case Reference("same tensor", position):
-                return self.tensors[position]
-            case Reference("same container", position):
-                return self.containers[position]
-            case Reference("array", position):
-                return self.values[position]
-            case Reference("tensor", position):
-                return convert.to_tensor(self.values[position])
-        return form.value
+    def _special(self, node: Any, role: Role) -> Form:
+        kind = type(node)
+        if kind is tuple and role is Role.ARGUMENT:
+            return None
+        is_array = issubclass(kind, np.ndarray)
+        if is_array and role is not Role.STATE:
+            return self.tree(convert.from_host(node), role)
+        is_lazy = not (kind is int or kind is float or kind is str) and self._is_lazy(node, role)
+        if not (is_lazy or is_array or issubclass(kind, symbols.SCALARS)) or issubclass(
+            kind, enum.Enum
+        ):
+            return None
+        form = Host(kind, len(self.hosts))
+        self.hosts.append(node)
+        if is_lazy:
+            self.lazy.append(form.position)
+            self._seen[id(node)] = form
+        return form
 
-    def view(self, form: ViewOf) -> Tensor:
-        """Decode what `Encoder.view` gave."""
-        storage, given = self.storages[form.storage], iter(self.values[form.first_value :])
-        steps = chain.rebuild(form.chain, given)
-        offset = next(given) if form.offset is None else form.offset
-        offset, shifts = (offset, ()) if type(offset) is int else (0, ((offset, 1),))
-        levels: Any = tuple((state.levels[depth], stride) for depth, stride in form.mapped)
-        gate = None
-        if form.gate is not None and viewing.is_differentiating():
-            gate = Gate(self.storages[form.gate[0]], form.gate[1])
-        layout = Layout(form.shape, form.strides, form.dtype, offset, shifts, levels, *form.flags)
-        base = self._base(storage) if form.has_base else None
-        return handle(storage, layout, steps, gate, base, trace_state())
+    def _is_lazy(self, node: Any, role: Role) -> bool:
+        if id(node) in self._habits.lazy or objects.hides_state(node):
+            return True
+        if role is not Role.STATE or not objects.is_large(node):
+            return False
+        first = next(iter(node.values() if isinstance(node, dict) else node))
+        return type(first) is not Tensor or len(node) > _MOST_TENSORS
 
-    def _base(self, storage: Storage) -> Tensor:
-        for tensor in self.tensors:
-            if tensor._storage is storage:
-                return tensor if tensor._base is None else tensor._base
-        return handle(storage, storage.layout)
+    def _foreign(self, node: Any, role: Role) -> Form:
+        bridge = objects.bridge()
+        if bridge is None or not bridge.is_tensor(node):
+            tensor = NotImplemented if role is Role.STATE else convert.as_argument(node)
+            return None if tensor is NotImplemented else self.tree(tensor)
+        if role is not Role.STATE and not (self._habits.is_foreign or bridge.is_adopted(node)):
+            return self.tree(convert.as_argument(node))
+        if bridge.has_attributes(node):
+            return self._itself(node)
+        self._register(node)
+        tensor, join = bridge.split(node, is_input=True)
+        return Converted(join, self.tree(tensor))
+
+    def _opens(self, node: Any) -> bool:
+        kind: Any = type(node)
+        if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+            return True
+        is_data = dataclasses.is_dataclass(kind) or issubclass(kind, _DATA) or kind in trees.NODES
+        return not callable(node) and (is_data or kind in self._habits.opened)
+
+    def _itself(self, node: Any) -> Form:
+        kind: Any = type(node)
+        is_value = kind.__hash__ not in (None, object.__hash__) or kind is slice
+        is_value = is_value and not issubclass(kind, (Tensor, tuple, symbols.Symbol))
+        if not (
+            is_value
+            and (traits(kind).is_closed or kind is types.MethodType or not objects.holders_of(node))
+        ):
+            self.roots.append(node)
+            return Static(Same(node), node)
+        if kind is types.MethodType:
+            self.roots += node.__self__, node.__func__
+        return Static(symbols.exact_key(node), node)
+
+
+_DATA = (*objects.CONTAINERS, collections.abc.Mapping, types.SimpleNamespace)
+
+
+class Results(Encoder):
+    """Encodes what a trace returned and assigned. What it found in place stands for itself."""
+
+    def __init__(self, heap: Heap, script: symbols.Script | None) -> None:
+        super().__init__(heap.reached)
+        self._script = script
+        #: Whether decoding needs the call's objects or its host values.
+        self.refers_to_call = False
+
+    def tree(self, node: Any, role: Role = Role.STATE) -> Form:
+        form = super().tree(node, role)
+        self.refers_to_call |= type(form) is Host or (
+            type(form) is Reference and form.kind == "same object"
+        )
+        return form
+
+    def _special(self, node: Any, role: Role) -> Form:
+        if symbols.is_symbol(node) and node._script is self._script:
+            if node._array is None:
+                return Host(node._kind, node._slot)
+            self.values.append(node._array)
+            return Reference("number", len(self.values) - 1)
+        if issubclass(type(node), np.ndarray):
+            self._register(node)
+            return Converted(np.ndarray.copy, Static(None, node))
+        return None
+
+    def _foreign(self, node: Any, role: Role) -> Form:
+        if (bridge := objects.bridge()) is None or not bridge.is_tensor(node):
+            return None
+        self._register(node)
+        tensor, join = bridge.split(node, is_input=False)
+        return Converted(join, self.tree(tensor))
+
+    def _opens(self, node: Any) -> bool:
+        return True
+
+    def _itself(self, node: Any) -> Form:
+        if id(node) not in self._known and not traits(type(node)).is_closed:
+            inside = Heap(known=self._known)
+            inside.follow(node, "")
+            mutable = (Tensor, symbols.Symbol, *objects.CONTAINERS, types.CellType)
+            found = (x for key, x in inside.reached.items() if key not in self._known)
+            if inside.hiding or any(issubclass(type(x), mutable) for x in found):
+                raise Uncompilable(
+                    f"it returns or keeps a new {type(node).__name__}, which cannot be made again",
+                    "Return tensors, containers and plain objects.",
+                    "",
+                )
+        return Static(None, node)

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from jtransforms.base.types import Value
+from jtransforms.core.provenance import run_noted
 from jtransforms.staging.inputs import Tracing
-from jtransforms.xla.compile import Compiled, run_once, run_stepwise
+from jtransforms.xla import steps
+from jtransforms.xla.compile import Compiled, run_stepwise
 from jtransforms.xla.factoring.rewrite import factored
+from jtransforms.xla.fingerprints import fingerprint
+from jtransforms.xla.sealing import traced
 from jtransforms.xla.steps import MOVES, size_of
 from jtransforms.xla.tracing import is_tracing
 
@@ -40,10 +47,40 @@ def _has_callbacks(jaxpr: Any) -> bool:
     )
 
 
+class Retreat(NamedTuple):
+    """How a run that fails a guard gives back the buffers that were donated to it."""
+
+    #: The output that is -1 if the guards hold.
+    verdict: int
+    #: Each output that replaces a donated input, with that input.
+    kept: tuple[tuple[int, int], ...]
+
+
+def _unless_missed(closed: ClosedJaxpr, verdict: int, kept: dict[int, Value]) -> list[Value]:
+    """Compute the verdict, and the rest in a branch. A select would make each write a whole pass."""
+    _, listed, outputs = steps.flatten(closed, lambda eqn: None)
+    early = steps.live_steps([x for x in listed if not x.eqn.effects], [outputs[verdict]])
+    if any(x.step is not None and x.step.eqn.effects for step in early for x in step.operands):
+        early = steps.live_steps(listed, [outputs[verdict]])
+    done, made = set(early), [node for step in early for node in step.results]
+
+    def compute(step: steps.Step, read: Callable[[steps.Node], Any]) -> Sequence[Any]:
+        return steps.bind(step.eqn, list(map(read, step.operands)))
+
+    missed, *known = steps.run([], early, [outputs[verdict], *made], [], compute)
+    results: list[Value] = jax.lax.cond(
+        missed < 0,
+        lambda: steps.run(made, [x for x in listed if x not in done], outputs, known, compute),
+        lambda: [kept.get(at, jnp.zeros(x.shape, x.aval.dtype)) for at, x in enumerate(outputs)],
+    )
+    results[verdict] = missed
+    return results
+
+
 class Executable:
     """Computes a program's traced outputs from the arrays of all its inputs, captured ones too."""
 
-    def __init__(self, closed: ClosedJaxpr, region: Tracing) -> None:
+    def __init__(self, closed: ClosedJaxpr, region: Tracing, retreat: Retreat | None) -> None:
         placeholders = {id(leaf): place for place, leaf in enumerate(region.leaves)}
         self._name, self._jaxpr = region.name, closed.jaxpr
         self._constants = [
@@ -54,14 +91,26 @@ class Executable:
         self.closed_over = [x for _, x in self._constants if isinstance(x, Tracer)]
         #: Whether it calls back into Python, which may raise, or wait for another thread.
         self.has_callbacks = _has_callbacks(closed.jaxpr)
+        self._retreat = retreat
         self._compiled: dict[tuple[int, ...], Compiled] = {}
+
+    @functools.cached_property
+    def _fingerprint(self) -> Hashable:
+        return fingerprint((self._jaxpr, self._constants)), self._retreat
+
+    def share_with(self, others: Iterable[Executable]) -> None:
+        """Take over what was compiled for an earlier trace, if that computed the same."""
+        for other in others:
+            is_like = len(other._jaxpr.eqns) == len(self._jaxpr.eqns) and not self.closed_over
+            if is_like and other._fingerprint == self._fingerprint:
+                self._compiled = other._compiled
 
     def inline(self, *leaves: Value, closed_over: Sequence[Value] = ()) -> list[Value]:
         """Compute without a program of its own, with any new values for `closed_over`."""
         closed, explicit = self._closed(leaves, closed_over)
         if not is_tracing():
             return run_stepwise(closed, *explicit)
-        results: list[Value] = run_once(lambda *given: factored(closed)(*given), *explicit)
+        results: list[Value] = run_noted(lambda *given: factored(closed)(*given), *explicit)
         return results
 
     def _closed(self, leaves: Sequence[Value], closed_over: Sequence[Value]) -> tuple[Any, Any]:
@@ -79,7 +128,11 @@ class Executable:
 
             def pure(*leaves: Value) -> list[Value]:
                 closed, explicit = self._closed(leaves, ())
-                return factored(closed)(*explicit)
+                if self._retreat is None or not (donated or self.has_callbacks):
+                    return factored(closed)(*explicit)
+                whole, _ = traced(lambda: factored(closed)(*explicit))
+                kept = {at: leaves[place] for at, place in self._retreat.kept if donated}
+                return _unless_missed(whole, self._retreat.verdict, kept)
 
             pure.__name__ = self._name
             self._compiled[donated] = Compiled(

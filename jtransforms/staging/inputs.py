@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import set_current_trace
 
 from jtransforms.base import dtypes
 from jtransforms.base.types import Value
-from jtransforms.core.state import state
+from jtransforms.core import frames, provenance, values
+from jtransforms.core.errors import Uncompilable
+from jtransforms.core.primitive import Primitive
+from jtransforms.core.state import settings, state
 from jtransforms.core.tape import Edge, Node
 from jtransforms.staging.assumptions import (
     Assumption,
@@ -28,10 +32,31 @@ from jtransforms.staging.regions import Region
 from jtransforms.tensors import access
 from jtransforms.tensors.storage import Storage
 from jtransforms.xla.meshes import explicit_sharding, has_many_devices
-from jtransforms.xla.tracing import x64
+from jtransforms.xla.tracing import trace_state, x64
 
 #: An array of this size is checked faster inside the program, and another thread might donate it.
 _MOST_CHECKED_ON_HOST = 4096
+
+#: A larger array that Python reads is unlikely to come again.
+_MOST_ASSUMED = 2**16
+
+
+def _equals(x: jax.Array, y: jax.Array) -> jax.Array:
+    same = x == y
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        same &= jnp.signbit(x) == jnp.signbit(y)
+    return (same | ((x != x) & (y != y))).all()
+
+
+_equals_p = Primitive("equals", _equals, differentiable=False)
+
+
+class Answer(NamedTuple):
+    """The contents that one line of the user's code was given."""
+
+    contents: bytes
+    place: str
+    is_inexact: bool
 
 
 class Inputs:
@@ -53,11 +78,7 @@ class Inputs:
             tuple([storage.layout for storage in self.storages]),
             tuple(map(_type_of, self.values)),
             tuple([level.signature() for level in levels]) if levels else (),
-            state.grad_enabled,
-            state.grad_floor > 0,
-            jax.enable_x64.value,
-            dtypes.get_default_dtype(),
-            jax.default_matmul_precision.value,
+            settings(),
             jax.sharding.get_abstract_mesh(),
             tuple(map(explicit_sharding, self.packer.leaves)) if has_many_devices() else (),
         )
@@ -82,11 +103,21 @@ class Tracing(Region):
         self.outer_trace: Any = None
         self._checked: dict[Hashable, Passes] = {}
         self._facts: list[Fact] = []
+        #: Those about Python state, which are checked first.
+        self.python: list[Assumption] = []
+        #: `None` unless the program may check contents. Else the lines that it must not do so for.
+        self.hopeless: Collection[str] | None = None
+        #: Each answer that Python was given about contents, and whether a run bears it out.
+        self.answers: list[Answer] = []
+        self.guards: list[Value] = []
+        #: Whether a run that sets the fault must leave no trace, as one that fails a guard does.
+        self.is_all_or_none = False
 
     def assumptions(self) -> list[Assumption]:
         """Return what the finished trace took for granted, in the order in which to check it."""
         inners = enumerate(self.stand_ins.values())
         return [
+            *self.python,
             *(Unchanged(key, look, look()) for key, look in self.watched.items()),
             *self.captures.values(),
             *[Unaliased()] * bool(self.captures),
@@ -94,6 +125,32 @@ class Tracing(Region):
             *self._facts,
             *(StartsAt(at, self.starts[inner]) for at, inner in inners if inner in self.starts),
         ]
+
+    def can_assume(self) -> bool:
+        return self.hopeless is not None and not self.is_guest and trace_state() == self.trace
+
+    def assume_contents(self, array: Value, need: str, way_out: str) -> Value:
+        if not self.can_assume():
+            return None
+        place = frames.user_line()
+        if place in (self.hopeless or ()) or array.size > _MOST_ASSUMED:
+            raise Uncompilable(f"{need}, which differ from call to call", way_out)
+        if not provenance.can_evaluate(array):
+            raise Uncompilable(f"{need}, which JAX code has computed", way_out)
+        contents = provenance.evaluate(array)
+        host = np.asarray(jax.block_until_ready(contents))
+        self.answers.append(Answer(host.tobytes(), place, dtypes.is_inexact(host.dtype)))
+        self.guards.append(_equals_p(array, contents))
+        return contents
+
+    def verdict(self) -> Value:
+        """Return the position of the first guard that fails, or -1. The fault comes after them all."""
+        with x64():
+            sound = [] if self.fault is None else [self.fault[0] == 0]
+            if not self.guards and not (sound and self.is_all_or_none):
+                return None
+            passed = values.concatenate([x[None] for x in (*self.guards, *sound)], 0)
+            return jnp.where(passed.all(), -1, passed.argmin())
 
     def assume_fact(self, summary: Callable[..., Hashable], sources: Any, fact: Hashable) -> None:
         """Note what `facts.observe` found."""
@@ -135,7 +192,8 @@ class Tracing(Region):
         """Return the traced twin of a value that the packer has taken in."""
         with set_current_trace(self.outer_trace), x64():
             for leaf in self.packer.leaves[len(self.leaves) :]:
-                self.leaves.append(jax.lax.optimization_barrier(jnp.zeros_like(leaf)))
+                placeholder = jax.lax.optimization_barrier(jnp.zeros_like(leaf))
+                self.leaves.append(provenance.standing_for(placeholder, leaf))
         for depth, edges in self.packer.edges.items():
             twins = self.edges.setdefault(depth, [])
             twins += [(Node(), 0) for _ in edges[len(twins) :]]

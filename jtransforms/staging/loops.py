@@ -13,12 +13,12 @@ from jtransforms.base.types import Spec, Value
 from jtransforms.core import values
 from jtransforms.core.autodiff import GradLevel, JvpLevel
 from jtransforms.core.batching import VmapLevel
+from jtransforms.core.provenance import run_noted
 from jtransforms.core.state import Level, state
 from jtransforms.core.tape import Edge, Node
 from jtransforms.staging import bodies
 from jtransforms.staging.bodies import FAULT, Context, Retrace, Values, present
 from jtransforms.staging.templates import Template, export
-from jtransforms.xla.compile import run_once
 from jtransforms.xla.tracing import claim_trace
 
 #: `body(carry, x)` gives the next carry and a `y`.
@@ -110,7 +110,7 @@ class _Peeler:
                 return jax.lax.while_loop(goes_on, lambda c: step(c, [])[0], start), []
             return jax.lax.scan(step, start, scanned, self.schedule.length, self.schedule.reverse)
 
-        final, ys = run_once(repeat, list(carry.values()), list(xs.values()))
+        final, ys = run_noted(repeat, list(carry.values()), list(xs.values()))
         return dict(zip(carry, final, strict=True)), dict(zip(y_keys, ys, strict=True))
 
     def _batched(

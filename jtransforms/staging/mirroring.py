@@ -11,7 +11,8 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from jtransforms.base import dtypes
-from jtransforms.staging.encoding import Container, Encoder, Form, Reference, ViewOf
+from jtransforms.staging.encoding import Encoder
+from jtransforms.staging.forms import Container, Form, Reference, ViewOf
 
 _PLAIN = (tuple, list, dict)
 

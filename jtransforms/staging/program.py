@@ -18,14 +18,14 @@ from jax.extend.core import take_current_trace
 
 from jtransforms.base import atomic
 from jtransforms.base.types import Value
-from jtransforms.core import conditions
+from jtransforms.core import conditions, provenance
 from jtransforms.core.donation import is_large
 from jtransforms.core.primitive import is_concrete, unshared
 from jtransforms.core.state import state
 from jtransforms.core.tape import Backward, Edge, Node
 from jtransforms.staging import regions
-from jtransforms.staging.assumptions import Call, Passes
-from jtransforms.staging.executable import Executable
+from jtransforms.staging.assumptions import Call
+from jtransforms.staging.executable import Executable, Retreat
 from jtransforms.staging.inputs import Inputs, Tracing
 from jtransforms.staging.packing import Form, Packer, can_stage, unpack
 from jtransforms.staging.templates import Template, export
@@ -43,6 +43,10 @@ R = TypeVar("R")
 _Ending = tuple[list[Value], dict[int, list[Edge]]]
 
 
+class Missed(Exception):
+    """A run failed the guard at this position, and has changed nothing."""
+
+
 @dataclass
 class Tape:
     """What one reverse-mode level recorded in a program."""
@@ -51,7 +55,7 @@ class Tape:
     saved: list[Form]
     #: Each input as a position among the program's edges, or as an edge that was closed over.
     inputs: list[int | Edge]
-    programs: Programs = field(default_factory=lambda: Programs("jit"))
+    programs: dict[Hashable, Program] = field(default_factory=dict)
 
     def backward(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> Sequence[Value]:
         """Walk back through the tape, as a compiled program."""
@@ -59,18 +63,27 @@ class Tape:
             return self.template.pull(saved, cotangents)
         count = len(saved)
         inputs = Inputs((), [*saved, *cotangents])
-        program, bound = self.programs.get(
-            (),
-            inputs,
-            lambda: Program("jit", lambda _, v: self.template.pull(v[:count], v[count:]), inputs),
-        )
+        program = self.programs.get(key := inputs.key())
+        if program is None or program.escaped or (bound := program.bind(inputs)) is None:
+            program = Program("jit", lambda _, v: self.template.pull(v[:count], v[count:]), inputs)
+            bound = program.bind(inputs)
+            if program.is_reusable:
+                self.programs[key] = program
+        assert bound is not None
         return program.run(bound, list)
 
 
 class Program:
     """A traced function. Build it under the levels, and with the inputs, of a real call."""
 
-    def __init__(self, name: str, function: Function, inputs: Inputs, checks: bool = True) -> None:
+    def __init__(
+        self,
+        name: str,
+        function: Function,
+        inputs: Inputs,
+        checks: bool = True,
+        assumes: bool = False,
+    ) -> None:
         self.name = name
         #: Whatever the caller wants to keep beside the program.
         self.notes: Any = None
@@ -82,6 +95,7 @@ class Program:
             region.leaves += leaves
             start = Node()
             with jax.enable_x64(is_wide), region:
+                list(map(provenance.standing_for, leaves, inputs.packer.leaves))
                 given = [region.rebuild(form) for form in inputs.forms]
                 storages = list(map(region.admit, inputs.storages, given))
                 results = function(storages, given[len(storages) :])
@@ -92,9 +106,15 @@ class Program:
                 pass
             with x64():
                 closed, _ = traced(flat, *inputs.packer.leaves)
-            self.executable = Executable(closed, region)
+            self.executable = Executable(closed, region, self._retreat)
 
-        jax.make_jaxpr(enclosing)()
+        outer = state.recipes
+        state.recipes = {} if assumes else outer
+        try:
+            jax.make_jaxpr(enclosing)()
+        finally:
+            state.recipes = outer
+        self.answers = region.answers
         self.assumptions = region.assumptions()
         self._captures = bool(region.captures)
         #: Tensors that the trace made and kept. The program holds their first contents, so it is
@@ -107,7 +127,8 @@ class Program:
             or self.executable.closed_over
             or any(capture.storage.trace != EAGER for capture in region.captures.values())
         )
-        forms = [*self.results, *self.writes.values(), *[self.fault] * (self.fault is not None)]
+        forms = [*self.results, *self.writes.values()]
+        forms += [form for form in (self.fault, self._verdict) if form is not None]
         #: Whether it sees only its explicit inputs, and each form is the position of an output.
         self.is_self_contained = (
             self.is_reusable
@@ -135,7 +156,8 @@ class Program:
                 self.tapes = {
                     depth: Tape(template, list(map(out.pack, saved)), sources)
                 } | self.tapes
-        self.fault = out.pack(region.fault)
+        self._verdict = out.pack(region.verdict())
+        self.fault = out.pack(region.fault if self._verdict is None else None)
 
         # A result that is an input, a constant or a repeat does not pass through XLA.
         places = {id(leaf): place for place, leaf in enumerate(region.leaves)}
@@ -177,18 +199,38 @@ class Program:
             and forms[position] not in uses
             and is_large(stand_ins[position][0].layout.nbytes)
         }
+        self._retreat = None
+        if self._verdict is not None:
+            output = lambda form: self._places[form] - first_output
+            kept = tuple((output(self.writes[at]), place) for at, place in self._donated.items())
+            self._retreat = Retreat(output(self._verdict), kept)
         return outputs
 
-    def bind(self, inputs: Inputs) -> Call | None:
+    def bind(self, inputs: Inputs, arguments: Any = None) -> Call | None:
         """Add the captured storages to a call's inputs, or return `None` if the trace does not fit."""
-        call = Call(inputs.storages, inputs.packer)
+        call = Call(inputs.storages, inputs.packer, arguments)
         if self._captures:
-            call = Call(inputs.storages.copy(), inputs.packer.copy())
+            call = Call(inputs.storages.copy(), inputs.packer.copy(), arguments)
         return call if self.serves(call) else None
+
+    def misfit(self, inputs: Inputs, arguments: Any) -> str:
+        """Say why `bind` gives `None`."""
+        call = Call(inputs.storages.copy(), inputs.packer.copy(), arguments)
+        found = next((x.reason(call) for x in self.assumptions if not x.holds(call)), "")
+        call.abandon()
+        return found
 
     def serves(self, call: Call) -> bool:
         """Return whether all that the trace took for granted is true of a call."""
-        return all(assumption.holds(call) for assumption in self.assumptions)
+        for assumption in self.assumptions:
+            if not assumption.holds(call):
+                call.abandon()
+                return False
+        return self._retreat is None or not is_tracing()
+
+    def _check_verdict(self, outputs: list[Value]) -> None:
+        if self._retreat is not None and (missed := int(outputs[self._retreat.verdict])) >= 0:
+            raise Missed(missed)
 
     def leaves_after(self, leaves: list[Value], outputs: Sequence[Value]) -> list[Value]:
         """Return the leaves that the forms of results, writes and saved values refer to."""
@@ -255,7 +297,18 @@ class Program:
             if not storages[position].owned:  # one copy now spares compiling a second program
                 given[place] = unshared(given[place])
         compiled = self.executable.compiled(tuple(self._donated.values()))
-        return atomic.completed(lambda outputs: compiled.into(outputs, given), store)
+
+        def finish(outputs: list[Value]) -> R:
+            try:
+                self._check_verdict(outputs)
+            except Missed:
+                kept = self._retreat.kept if self._retreat else ()
+                for position, (output, _) in zip(self._donated, kept, strict=True):
+                    storages[position].value, storages[position].owned = outputs[output], True
+                raise
+            return store(outputs)
+
+        return atomic.completed(lambda outputs: compiled.into(outputs, given), finish)
 
     def _start(
         self,
@@ -286,6 +339,7 @@ class Program:
         outputs = (self.executable.compiled() if compile else self.executable.inline)(*given)
         if self.executable.has_callbacks:  # their errors come late, and would spoil the storages
             jax.block_until_ready(list(filter(is_concrete, outputs)))
+        self._check_verdict(outputs)
         leaves = self.leaves_after(given, outputs)
         edges = self.record(leaves, bound.packer.edges, node_for=node_for)
         new_values = [unpack(form, leaves, edges) for form in self.writes.values()]
@@ -300,39 +354,3 @@ class Program:
             ending[:] = [(leaves, edges)]
 
         atomic.completed(lambda started: started.append(None), commit)
-
-
-class Programs:
-    """The programs of one function."""
-
-    _MOST_KEYS = 256
-    _MOST_VARIANTS = 8
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._by_key: dict[Hashable, list[Program]] = {}
-        #: How many reusable programs have been traced.
-        self.traces = 0
-
-    def get(
-        self, key: Hashable, inputs: Inputs, trace: Callable[[], Program]
-    ) -> tuple[Program, Call]:
-        """Return a program that fits a call, tracing one if need be, with the call's inputs."""
-        key = key, inputs.key()
-        for program in self._by_key.get(key, ()):
-            if not program.escaped and (bound := program.bind(inputs)) is not None:
-                return program, bound
-        program = trace()
-        if program.is_reusable:
-            self.traces += 1
-            earlier = self._by_key.pop(key, [])
-            variants = [program, *earlier[: self._MOST_VARIANTS - 1]]
-            # One that was traced for a bad index must not take the good calls.
-            self._by_key[key] = sorted(
-                variants, key=lambda each: -sum(type(x) is Passes for x in each.assumptions)
-            )
-            for oldest in list(self._by_key)[: -self._MOST_KEYS]:
-                self._by_key.pop(oldest, None)
-        bound = program.bind(inputs)
-        assert bound is not None
-        return program, bound

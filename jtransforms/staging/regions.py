@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jtransforms.base import atomic
 from jtransforms.base.types import Value
-from jtransforms.core import checks, constants
+from jtransforms.core import checks, provenance
 from jtransforms.core.primitive import Primitive, Wrapper, is_concrete
 from jtransforms.core.state import state
 from jtransforms.tensors import access
@@ -26,6 +26,10 @@ class Region:
     is_body = False
     #: Whether its writes are dropped, since the function will run again.
     is_rehearsal = False
+    #: Why the trace cannot stand, in case the function has swallowed that.
+    refusal: BaseException | None = None
+    #: The Python state that the function reaches, if that is followed.
+    heap: Any = None
 
     def __init__(self, name: str, checks: bool = True) -> None:
         self.name = name
@@ -103,6 +107,14 @@ class Region:
         """Return whether a check is made before the program starts, which then runs only if it passes."""
         return self.parent is not None and self.parent.vouches_for(array, is_bad)
 
+    def can_assume(self) -> bool:
+        """Return whether the running code may look at contents, which the program then checks."""
+        return False
+
+    def assume_contents(self, array: Value, need: str, way_out: str) -> Value:
+        """Return what a traced array holds in the call at hand, or `None` unless `can_assume`."""
+        return None
+
     def written(self) -> list[Storage]:
         """Return the outside storages whose stand-ins were written to."""
         return [outer for outer, inner in self.stand_ins.items() if inner.version]
@@ -114,13 +126,13 @@ class Region:
     def release(self, storage: Storage) -> None:
         """Take over a storage that was made here and is still in use, if it holds a constant."""
         value = storage.value
-        if storage.version or isinstance(value, Wrapper) or not constants.is_constant(value):
+        if storage.version or isinstance(value, Wrapper) or not provenance.is_constant(value):
             raise RuntimeError(
                 f"a tensor of shape {storage.layout.shape} escaped from {self.name}: it only stood for "
                 "a value while the function was traced. Return it from the function, in a tuple, list "
                 "or dict, or write it into an existing tensor with copy_."
             )
-        storage.value, storage.region, storage.trace = constants.evaluate(value), None, EAGER
+        storage.value, storage.region, storage.trace = provenance.evaluate(value), None, EAGER
         self.escaped.append(storage)
 
 
@@ -132,12 +144,25 @@ def shared_contents(storage: Storage) -> Value:
         return access.contents(storage)
 
 
-def watch(key: Hashable, look: Callable[[], object]) -> None:
-    """Let the programs being traced run only while `look()` equals what it gave after the trace."""
+def enclosing() -> Iterator[Any]:
+    """Yield the open regions, the innermost first."""
     region = state.region
     while region is not None:
-        region.watched[key] = look
+        yield region
         region = region.parent
+
+
+def watch(key: Hashable, look: Callable[[], object]) -> None:
+    """Let the programs being traced run only while `look()` equals what it gave after the trace."""
+    for region in enclosing():
+        region.watched[key] = look
+
+
+def follow(thing: Any, name: str) -> None:
+    """Let the programs being traced depend on an object's state, however they came by it."""
+    for region in enclosing():
+        if region.heap is not None:
+            region.heap.follow(thing, name)
 
 
 def check_writes(name: str, storages: Sequence[Storage]) -> None:

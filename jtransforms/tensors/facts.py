@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jtransforms.base.types import Value
-from jtransforms.core import checks, constants
+from jtransforms.core import checks, provenance
 from jtransforms.core.primitive import innermost
 from jtransforms.core.state import state
 from jtransforms.tensors.layout import Layout
@@ -30,7 +30,7 @@ def observe(summary: Callable[..., Hashable], *values: Value) -> Any:
         region = region.parent
     if not all(map(checks.is_known, values)):
         return None
-    fact = summary(*(np.asarray(constants.evaluate(innermost(value))) for value in values))
+    fact = summary(*(np.asarray(provenance.evaluate(innermost(value))) for value in values))
     for region, sources in pending:
         region.assume_fact(summary, sources, fact)
     return fact

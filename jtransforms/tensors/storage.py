@@ -31,6 +31,8 @@ class Storage:
     condition: Condition | None = None
     #: Whether this is a generator's state, which advances whichever examples draw from it.
     is_entropy = False
+    #: Whether it holds a Python number of a compiled function, which is weak in type promotion.
+    is_number = False
     #: Whether writes outlive the running region, as for an argument or a captured tensor.
     external = False
     #: The larger storage that replaced this one, and the steps from it to this one's value.

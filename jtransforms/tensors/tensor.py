@@ -22,7 +22,16 @@ class Tensor(Methods):
     Make one with `jt.tensor`, `jt.as_tensor` or a factory such as `jt.zeros`.
     """
 
-    __slots__ = ("__weakref__", "_base", "_chain", "_gate", "_layout", "_origin", "_storage")
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_base",
+        "_chain",
+        "_gate",
+        "_layout",
+        "_origin",
+        "_storage",
+    )
 
     #: Makes the operators of NumPy's subclasses, and of pandas, defer to ours.
     __array_priority__ = 1000

@@ -9,9 +9,11 @@ from __future__ import annotations
 import functools
 import math
 
+import numpy as np
+
 from jtransforms.base import atomic, dtypes
 from jtransforms.base.types import NUMBER_TYPES, Value
-from jtransforms.core import conditions, donation, history, values
+from jtransforms.core import conditions, donation, history, provenance, values
 from jtransforms.core.primitive import innermost, shed, unshared, wrappers
 from jtransforms.core.state import state
 from jtransforms.tensors import devices
@@ -149,7 +151,7 @@ def is_faultable(storage: Storage) -> bool:
 def is_sound() -> Value:
     """Return whether no run-time check of the running region has failed so far, as a 0-d value."""
     with x64():
-        return state.region.fault[0] == 0
+        return provenance.standing_for(state.region.fault[0] == 0, np.True_)
 
 
 def _mask(storage: Storage, is_guarded: bool) -> Value:

@@ -16,7 +16,7 @@ import numpy as np
 from jtransforms.base import dtypes
 from jtransforms.base.subsets import Mask, chosen, merged, spread
 from jtransforms.base.types import Spec, Value
-from jtransforms.core import checks, history, values
+from jtransforms.core import checks, history, provenance, values
 from jtransforms.core.autodiff import GradLevel, JvpLevel
 from jtransforms.core.batching import VmapLevel
 from jtransforms.core.errors import api_boundary
@@ -53,6 +53,8 @@ def _bind(function: Flat, operands: Sequence[Value]) -> list[Value]:
     # The function may use our operators, and `no_grad` must not hide them from `jax.jvp`.
     with grad_mode(True, floor=0):
         outputs = function(operands)
+    again = jax.enable_x64(jax.enable_x64.value)(lambda *arrays: function(arrays))
+    provenance.note(again, tuple(operands), outputs, is_fixed=False)
     # It may still be reading a NumPy array that it closes over, and that the caller will refill.
     jax.block_until_ready(list(filter(is_concrete, outputs)))
     return list(map(history.copy_of, outputs))

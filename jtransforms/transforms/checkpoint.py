@@ -8,13 +8,15 @@ from typing import Any
 
 import jax
 
+from jtransforms.base import atomic
 from jtransforms.base.types import Value
 from jtransforms.core.autodiff import GradLevel
-from jtransforms.core.errors import api_boundary
+from jtransforms.core.checks import Undecided
+from jtransforms.core.errors import Uncompilable, api_boundary
 from jtransforms.core.state import state
 from jtransforms.core.tape import Backward
-from jtransforms.staging import calls
-from jtransforms.staging.encoding import Encoder
+from jtransforms.staging import calls, heap
+from jtransforms.staging.encoding import Arguments, Habits, Role
 from jtransforms.staging.inputs import Inputs
 from jtransforms.staging.packing import Packer, can_stage, components, unpack
 from jtransforms.staging.program import Program
@@ -62,11 +64,18 @@ def checkpoint(
         )
     if not can_stage() or not any(isinstance(x, GradLevel) and x.records for x in state.levels):
         return function(*args, **kwargs)
-    encoder = Encoder(is_input=True)
-    form = encoder.tree((args, kwargs))
+    encoder = Arguments(Habits())
+    form = encoder.tree((args, kwargs), Role.ARGUMENT)
     inputs = Inputs(list(encoder.storages), encoder.values)
-    program = calls.trace("checkpoint", function, form, inputs, checks=True)
-    bound = program.bind(inputs)
+    try:
+        program = atomic.within(
+            heap.lock, calls.trace, "checkpoint", function, form, encoder, inputs
+        )
+    except (Undecided, Uncompilable) as error:
+        if state.region is not None and state.region.refusal is error:
+            raise
+        return function(*args, **kwargs)
+    bound = program.bind(inputs, encoder)
     assert bound is not None
     held = [storage.value for storage in bound.storages]
     entering = [*held[: len(inputs.storages)], *inputs.values, *held[len(inputs.storages) :]]
@@ -75,4 +84,4 @@ def checkpoint(
         parts = [x for value in entering for x in components(value, depth)]
         return _Recompute(program, depth), (*program.executable.closed_over, *parts)
 
-    return calls.call(program, bound, encoder, compile=False, node_for=node_for)
+    return calls.call(program, bound, compile=False, node_for=node_for)

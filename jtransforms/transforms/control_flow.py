@@ -8,18 +8,21 @@ from typing import Any
 from jtransforms.base.shapes import wrap_dim
 from jtransforms.base.types import Value
 from jtransforms.core import checks, conditions, history, values
+from jtransforms.core.agreement import agreed
 from jtransforms.core.batching import is_batched
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.primitive import innermost, unshared
+from jtransforms.ops.arranging.joining import stack
+from jtransforms.ops.basics import creation
 from jtransforms.staging.bodies import Values
 from jtransforms.staging.branches import branch
-from jtransforms.staging.loops import GO, Schedule, loop
-from jtransforms.tensors import access, convert, trees, writing
+from jtransforms.staging.loops import GO, Body, Schedule, loop
+from jtransforms.tensors import access, convert, symbols, trees, writing
 from jtransforms.tensors.tensor import wrap
 
 
 def _predicate(name: str, predicate: Any) -> Value:
-    tensor = convert.to_tensor(predicate)
+    tensor = convert.to_tensor(symbols.pinned(predicate))
     if tensor._layout.numel != 1:
         raise RuntimeError(
             f"{name}: the predicate must have one element, got shape {tuple(tensor.shape)}. Reduce it "
@@ -31,11 +34,24 @@ def _predicate(name: str, predicate: Any) -> Value:
 def _unpacked(tree: Any) -> tuple[list[Value], trees.Structure]:
     """Return the values in a pytree of tensors, arrays and numbers."""
     leaves, structure = trees.flatten(tree, none_is_leaf=False)
+    leaves = [creation.tensor(leaf) if symbols.is_symbol(leaf) else leaf for leaf in leaves]
     return [history.copy_of(convert.to_value(leaf)) for leaf in leaves], structure
 
 
 def _packed(structure: trees.Structure, items: Values) -> Any:
     return trees.unflatten(structure, [wrap(items[i]) for i in range(trees.leaf_count(structure))])
+
+
+def _copies(tree: Any) -> Any:
+    found, structure = _unpacked(tree)
+    return _packed(structure, dict(enumerate(map(unshared, found))))
+
+
+def _holds(name: str, predicate: Value) -> bool:
+    """Decide in Python, because a body does, and so cannot be part of an XLA loop or branch."""
+    action = f"{name}, whose body looks at contents in Python,"
+    way_out = "Use jt.cond or jt.where in the body."
+    return bool(checks.to_host(agreed(predicate, action, way_out), action, way_out))
 
 
 def _like(
@@ -74,10 +90,13 @@ def cond(
     if not isinstance(operands, (tuple, list)):
         raise TypeError(f"cond: operands must be a tuple, got {type(operands).__name__}")
     predicate = pred if isinstance(pred, bool) else _predicate("cond", pred)
+
+    def in_python() -> Any:
+        holds = predicate if isinstance(predicate, bool) else _holds("cond", predicate)
+        return _copies((true_fn if holds else false_fn)(*operands))
+
     if isinstance(predicate, bool) or checks.is_known(predicate):
-        holds = predicate if isinstance(predicate, bool) else checks.to_host(predicate, "", "")
-        found, structure = _unpacked((true_fn if holds else false_fn)(*operands))
-        return _packed(structure, dict(enumerate(map(unshared, found))))
+        return in_python()
     first: list[Any] = []
 
     def side(index: int) -> Values:
@@ -93,7 +112,10 @@ def cond(
             other = side(1)
         result = {key: conditions.select(predicate, chosen[key], other[key]) for key in chosen}
     else:
-        result = branch(innermost(predicate), side)
+        try:
+            result = branch(innermost(predicate), side)
+        except checks.Undecided:
+            return in_python()
     return _packed(first[1], result)
 
 
@@ -134,10 +156,26 @@ def while_loop(
 
     carry: Values = dict(enumerate(start))
     carry[GO] = conditions.if_taken(test(carry))
-    result: tuple[Any, ...] = _packed(
-        structure, loop("while_loop", Schedule(None), step, carry, {})[0]
-    )
+    try:
+        carry = loop("while_loop", Schedule(None), step, carry, {})[0]
+    except checks.Undecided:
+        while _holds("while_loop", carry[GO]):
+            carry = advance(carry)
+        carry = {key: unshared(value) for key, value in carry.items()}
+    result: tuple[Any, ...] = _packed(structure, carry)
     return result
+
+
+def _unrolled(schedule: Schedule, step: Body, carry: Values, xs: Values) -> tuple[Values, Values]:
+    """Do in Python what `loop` does."""
+    places, rows, written = range(schedule.length or 0), {}, {}
+    for place in reversed(places) if schedule.reverse else places:
+        x = {key: access.read(wrap(value)[place]) for key, value in xs.items()}
+        carry, y = step(carry, x)
+        written |= dict.fromkeys(y)
+        rows[place] = {("x", key): value for key, value in x.items()} | y
+    ys = {key: access.read(stack([wrap(rows[place][key]) for place in places])) for key in written}
+    return {key: unshared(value) for key, value in carry.items()}, ys
 
 
 @api_boundary
@@ -192,9 +230,13 @@ def scan(
         return after, written | dict(enumerate(y))
 
     given: Values = dict(enumerate(_unpacked(sequences)[0]))
-    final, ys = loop(
-        "scan", Schedule(lengths.pop(), reverse, hoists=True), step, dict(enumerate(start)), given
-    )
+    schedule = Schedule(symbols.pinned(lengths.pop()), reverse, hoists=True)
+    try:
+        final, ys = loop("scan", schedule, step, dict(enumerate(start)), given)
+    except checks.Undecided:
+        if not schedule.length:
+            raise
+        final, ys = _unrolled(schedule, step, dict(enumerate(start)), given)
     for i, sequence in enumerate(sequences):
         if ("x", i) in ys:
             writing.write(sequence, ys["x", i], "scan")

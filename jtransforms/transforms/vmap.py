@@ -74,6 +74,8 @@ def vmap(
                 if first is None and has_many_devices():
                     level.home = _batch_home(given, dims)
                 result = func(*trees.unflatten(structure, examples), **kwargs)
+                if level.disagreement is not None:
+                    raise level.disagreement
                 return _stack_outputs(name, level, result, out_dims)
 
         for leaf, dim in zip(leaves, dims, strict=True):

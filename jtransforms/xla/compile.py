@@ -7,18 +7,22 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
 
 from jtransforms.xla import cpu, steps
+from jtransforms.xla.fingerprints import fingerprint
 from jtransforms.xla.sealing import Place, sealed, traced
 from jtransforms.xla.tracing import is_claimed, is_tracing, x64, x64_mode
 
 #: Each compiled kernel holds about a megabyte and several memory maps.
 MOST_KERNELS = 2048
+#: The same bound, for the loops and branches that run outside `jit`.
+_MOST_PROGRAMS = 64
 
 #: Inlines a kernel while tracing, which `True` stopped meaning once JAX gained `Inline`.
 _INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
@@ -155,14 +159,49 @@ class Compiled:
             results.extend(itertools.starmap(donor, [operands]))
 
 
-def run_once(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function of pytrees of arrays, which may close over any arrays, as `Compiled` would."""
+def compiled_call(
+    function: Callable[..., Any], *arguments: Any
+) -> tuple[Any, tuple[Any, ...], Any]:
+    """Trace a function of pytrees of arrays, which may close over any arrays.
+
+    Return a kernel, its operands, and the structure of the result that it gives flat.
+    """
     with x64():
-        if is_claimed():
-            return function(*arguments)
         closed, structure = traced(function, *arguments)
-    compiled = Compiled(functools.partial(jax.core.eval_jaxpr, closed.jaxpr), is_kernel=False)
-    return structure.unflatten(compiled(closed.consts, *jax.tree.leaves(arguments)))
+    operands = (*closed.consts, *jax.tree.leaves(arguments))
+    jaxpr = closed.jaxpr
+    bare = Jaxpr(
+        [],
+        [*jaxpr.constvars, *jaxpr.invars],
+        jaxpr.outvars,
+        jaxpr.eqns,
+        jaxpr.effects,
+        jaxpr.debug_info.with_unknown_names(),
+    )
+
+    def evaluate(*given: Any) -> Any:
+        return jax.core.eval_jaxpr(bare, (), *given)
+
+    def kernel(*given: Any) -> Any:
+        if is_claimed():
+            with x64():
+                return evaluate(*given)
+        made = Compiled(evaluate, is_kernel=False)
+        return (made if is_tracing() else _reused(fingerprint(bare, with_rules=False), made))(
+            *given
+        )
+
+    return kernel, operands, structure
+
+
+_programs: dict[Hashable, Compiled] = {}
+
+
+def _reused(key: Hashable, made: Compiled) -> Compiled:
+    found = _programs[key] = _programs.pop(key, made)
+    for oldest in list(_programs)[:-_MOST_PROGRAMS]:
+        _programs.pop(oldest, None)
+    return found
 
 
 @functools.lru_cache(maxsize=MOST_KERNELS)

@@ -65,7 +65,7 @@ def test_a_request_to_share_memory_is_refused():
 
 
 @pytest.mark.parametrize("export", [np.from_dlpack, np.asarray])
-@pytest.mark.parametrize("transform", [jt.vmap, jt.grad, jt.jit, jax.jit])
+@pytest.mark.parametrize("transform", [jt.vmap, jt.grad, jax.jit])
 def test_a_live_tensor_cannot_be_exported(transform, export):
     with pytest.raises((TypeError, RuntimeError), match="vmap|jit"):
         transform(export)(jt.ones(2))

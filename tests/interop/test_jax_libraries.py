@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jtransforms as jt
-from support import assert_close, normal, require
+from support import assert_close, normal, require, traces
 
 X, Y = normal(5, 3), normal(5)
 
@@ -48,11 +48,8 @@ def trained_by_jax(optimizer, params):
 @pytest.mark.parametrize("kind", [jt.as_tensor, jnp.asarray], ids=["tensors", "arrays"])
 @pytest.mark.parametrize("through_call_jax", [False, True])
 def test_optax_in_a_compiled_step(optimizer, kind, through_call_jax):
-    traces = []
-
     @jt.jit
     def step(params, state, x, y):
-        traces.append(None)
         arguments = optimizer, jt.grad(loss)(params, x, y), params, state
         return jt.call_jax(updated, *arguments) if through_call_jax else updated(*arguments)
 
@@ -61,7 +58,7 @@ def test_optax_in_a_compiled_step(optimizer, kind, through_call_jax):
     for _ in range(3):
         params, state = step(params, state, X, Y)
     same_trees((params, state), trained_by_jax(optimizer, initial()))
-    assert len(traces) <= 2
+    assert traces(step) <= 2
 
 
 def test_only_the_state_that_mirrors_the_parameters_becomes_tensors():

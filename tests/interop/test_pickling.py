@@ -120,7 +120,7 @@ def test_64_bit_data_comes_back_whole():
     assert bits.tolist() == np.array([0.1, 2.0]).view(np.int32).tolist()
 
 
-@pytest.mark.parametrize("transform", [jt.vmap, jt.grad, jt.jit, jax.jit])
+@pytest.mark.parametrize("transform", [jt.vmap, jt.grad, jax.jit])
 def test_a_live_tensor_cannot_be_pickled(transform):
     with pytest.raises((TypeError, RuntimeError), match="Pickling.*Return it"):
         transform(pickle.dumps)(jt.ones(2))

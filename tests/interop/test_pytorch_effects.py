@@ -10,7 +10,7 @@ import pytest
 
 import jtransforms as jt
 from jtransforms.func import functional_call
-from support import assert_close, normal, require
+from support import assert_close, normal, require, traces
 
 torch = require("torch")
 nn = torch.nn
@@ -45,12 +45,11 @@ class Stateful(nn.Module):
 @pytest.mark.parametrize("passed", ["nothing", "ours", "theirs"])
 @pytest.mark.parametrize("order", ["grad", "jit(grad)", "grad(jit)"])
 def test_writes_and_assignments_arrive_as_in_pytorch(order, passed):
-    module, reference, traces = Stateful(), Stateful(), []
+    module, reference = Stateful(), Stateful()
     buffers = {name: b.clone() for name, b in module.named_buffers() if passed != "nothing"}
     buffers = ours(buffers.items()) if passed == "ours" else buffers
 
     def loss(params, buffers, x):
-        traces.append(1)
         return functional_call(module, (params, buffers), x) + 0.1 * module.penalty
 
     slope = jt.grad(jt.jit(loss) if order == "grad(jit)" else loss)
@@ -65,7 +64,7 @@ def test_writes_and_assignments_arrive_as_in_pytorch(order, passed):
         assert_close(buffers or dict(module.named_buffers()), dict(reference.named_buffers()))
         assert_close(module.penalty.item(), reference.penalty)
     assert not first_total.any() and (passed == "nothing" or not module.filled.any())
-    assert order != "jit(grad)" or len(traces) <= 3
+    assert order != "jit(grad)" or traces(slope) <= 2
     assert_close(pickle.loads(pickle.dumps(module.state_dict())), module.state_dict())
 
 
@@ -134,11 +133,11 @@ def test_a_write_to_a_numpy_buffer_is_refused():
     "make", [lambda: nn.utils.weight_norm(nn.Linear(3, 2)), lambda: nn.GRU(3, 2)]
 )
 def test_what_pytorch_derives_from_the_parameters_causes_no_retrace(make):
-    module, traces = make(), []
-    run = jt.jit(lambda p, x: traces.append(1) or functional_call(module, p, x))
+    module = make()
+    run = jt.jit(lambda p, x: functional_call(module, p, x))
     for _ in range(3):
         got = run(ours(module.named_parameters()), X)
-    assert len(traces) == 1
+    assert traces(run) == 1
     assert_close(got, module(torch.tensor(X)))
 
 
@@ -164,9 +163,10 @@ def test_in_place_operators_change_an_array_of_pytorch_or_numpy():
     assert (parameter.tolist(), array.tolist()) == ([0, 0.5, 0], [2, 0.5, 0])
     with pytest.raises(RuntimeError, match="leaf"):
         parameter -= step
-    for target in (parameter.data, array):
-        with pytest.raises(RuntimeError):
-            jt.jit(lambda g, target=target: target.__isub__(g))(step)
+    jt.jit(lambda g: parameter.data.__isub__(g))(step)
+    with pytest.warns(UserWarning, match="writes to the NumPy array"):
+        jt.jit(lambda g: array.__isub__(g))(step)
+    assert (parameter.tolist(), array.tolist()) == ([0, -0.5, -2], [2, -0.5, -2])
     for other in (parameter, array, np.float32(1)):
         assert type(other - step) is type(other < step) is jt.Tensor
     assert type(np.sin(step)) is np.ndarray

@@ -12,7 +12,7 @@ import pytest
 
 import jtransforms as jt
 from jtransforms.func import functional_call, stack_module_state
-from support import assert_close, normal, require
+from support import assert_close, normal, require, traces
 
 torch = require("torch")
 nn = torch.nn
@@ -127,14 +127,14 @@ def test_an_unsupported_function_is_named_and_the_module_is_restored():
 
 
 def test_a_compiled_call_follows_later_changes_to_the_module():
-    model, traces = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval(), []
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval()
     inner = jt.jit(lambda x: functional_call(model, {}, x), check_indices=False)
-    run = jt.jit(lambda x: traces.append(1) or inner(x))
+    run = jt.jit(lambda x: inner(x))
 
     def agrees(count):
         want = copy.deepcopy(model)(torch.tensor(X))
         assert_close(run(X), want, 1e-3)
-        assert len(traces) == count
+        assert traces(run) == count
 
     inner(X)
     agrees(1)

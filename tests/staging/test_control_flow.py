@@ -225,7 +225,7 @@ def test_mismatched_results_are_named():
     with pytest.raises(RuntimeError, match=r"float32\[2\] and float32\[3\]"):
         jt.scan(lambda c, x: (jt.zeros(3), None), jt.zeros(2), length=1)
     with pytest.raises(RuntimeError, match="one structure"):
-        jt.jit(lambda p: jt.cond(p, lambda: p, lambda: (p, p)))(jt.tensor(True))
+        jt.jit(lambda p: jt.cond(p, lambda: p, lambda: (p, p)), fullgraph=True)(jt.tensor(True))
 
 
 def test_checkpoint_recomputes_with_the_same_draws():

@@ -7,13 +7,7 @@ import numpy as np
 import pytest
 
 import jtransforms as jt
-from support import assert_close
-
-
-def counted(function, **options):
-    """Return a compiled function, and a list that grows with each trace."""
-    traces = []
-    return jt.jit(lambda *args: traces.append(1) or function(*args), **options), traces
+from support import assert_close, traces
 
 
 def test_aliasing_may_change_between_calls():
@@ -26,14 +20,14 @@ def test_aliasing_may_change_between_calls():
 
 
 def test_views_at_different_offsets_share_a_program():
-    f, traces = counted(lambda row: row.add_(1)[1:])
+    f = jt.jit(lambda row: row.add_(1)[1:])
     x = jt.zeros(4, 3)
     tails = [f(x[i]) for i in (0, 2, 2, 3)]
     tails[1].mul_(10)
     assert x.tolist() == [[1, 1, 1], [0, 0, 0], [2, 20, 20], [1, 1, 1]]
     assert [tail.storage_offset() for tail in tails] == [1, 7, 7, 10]
     assert tails[0]._base is x
-    assert len(traces) == 1
+    assert traces(f) == 1
 
 
 def test_as_strided_of_an_argument_follows_its_run_time_offset():
@@ -59,11 +53,11 @@ def test_results_alias_one_another_only_if_they_did():
 
 def test_captured_tensors_are_live_also_when_passed_as_well():
     total = jt.zeros(2)
-    f, traces = counted(lambda x: total.add_(1) + x)
+    f = jt.jit(lambda x: total.add_(1) + x)
     assert f(jt.ones(2)).tolist() == [2, 2]
     total.mul_(10)
     assert f(jt.ones(2)).tolist() == [12, 12]
-    assert len(traces) == 1
+    assert traces(f) == 1
     assert f(total).tolist() == [24, 24]
     assert f(jt.ones(2)).tolist() == [14, 14]
 
@@ -77,7 +71,7 @@ def test_a_captured_tensor_that_is_reshaped_or_replaced_is_traced_again():
     w.data = jt.ones(2, 2)
     assert f().tolist() == [1, 1]
     with pytest.raises(RuntimeError, match="captured"):
-        jt.jit(lambda: w.t_())()
+        jt.jit(lambda: w.t_(), fullgraph=True)()
 
 
 def test_static_arguments_are_told_apart_by_type_and_contents():
@@ -95,10 +89,10 @@ def test_static_arguments_are_told_apart_by_type_and_contents():
 
 
 def test_a_storm_of_recompiles_warns():
-    f = jt.jit(lambda x, k: x)
-    with pytest.warns(UserWarning, match="pass numbers that vary as tensors"):
+    f = jt.jit(lambda x: x)
+    with pytest.warns(UserWarning, match="10 shapes"):
         for k in range(12):
-            f(jt.ones(1), k)
+            f(jt.ones(k))
 
 
 def test_pytrees_keep_their_types_and_order():
@@ -168,22 +162,13 @@ def test_constants_stay_known_while_tracing_and_afterwards():
     assert f(jt.ones(4)).tolist() == [2, 2]
 
 
-def test_a_traced_tensor_that_escapes_or_steers_python_raises():
-    kept = []
-    jt.jit(lambda x: kept.append(x * 2))(jt.ones(2))
-    with pytest.raises(RuntimeError, match="escaped from jit"):
-        kept[0] + 1
-    with pytest.raises(RuntimeError, match=r"jt\.cond"):
-        jt.jit(lambda x: x if x.sum() > 0 else -x)(jt.ones(2))
-
-
 def test_one_program_serves_many_calls_of_the_same_transforms():
-    f, traces = counted(lambda w, x: (w * x).sin().sum())
+    f = jt.jit(lambda w, x: (w * x).sin().sum())
     for seed in range(3):
         w, xs = np.float32([seed, 1]), np.float32([[1, 2], [3, seed]])
         got = jt.vmap(jt.grad(f), (None, 0))(jt.tensor(w), jt.tensor(xs))
         assert_close(got, np.cos(w * xs) * xs)
-    assert len(traces) == 1
+    assert traces(f) == 1
 
 
 def test_grad_mode_and_detach_hold_inside_a_compiled_function():
@@ -270,9 +255,9 @@ def test_a_tensor_cached_by_the_first_trace_is_live_afterwards():
 
 def test_the_storage_offset_of_a_sliced_argument_is_known():
     x = jt.arange(6.0)
-    f, traces = counted(lambda v: v.as_strided((2,), (1,), v[1:].storage_offset()) * 1)
+    f = jt.jit(lambda v: v.as_strided((2,), (1,), v[1:].storage_offset()) * 1)
     assert [f(x[at : at + 2]).tolist() for at in (2, 0, 2)] == [[3, 4], [1, 2], [3, 4]]
-    assert len(traces) == 2
+    assert traces(f) == 2
     assert jt.jit(lambda v: v.resize_(4) * 1)(x[4:]).tolist() == [4, 5, 0, 0]
 
 
@@ -281,10 +266,10 @@ def test_an_object_argument_is_traced_again_when_its_attributes_are_rebound():
         def __init__(self):
             self.weights, self.scale, self.itself = [jt.ones(())], 1, self
 
-    model, (f, traces) = Model(), counted(lambda m: m.weights[0] * m.scale)
+    model, f = Model(), jt.jit(lambda m: m.weights[0] * m.scale)
     assert f(model).item() == 1
     model.weights[0].add_(1)
-    assert (f(model).item(), len(traces)) == (2, 1)
+    assert (f(model).item(), traces(f)) == (2, 1)
     model.weights[0] = jt.tensor(3.0)
     assert f(model).item() == 3
     model.scale = 2
@@ -359,10 +344,9 @@ def test_one_list_passed_twice_stays_one_list():
 
 
 def test_a_call_with_a_bad_index_leaves_later_calls_their_program():
-    tables = [jt.ones(4)]
-    look_up = jt.jit(lambda i: tables[0][i] * 1)
+    table = jt.ones(4)
+    look_up = jt.jit(lambda i: table[i] * 1)
     look_up(jt.tensor(1))
-    tables[0] = jt.zeros(4)
     with pytest.raises(IndexError):
         look_up(jt.tensor(9))
-    assert look_up(jt.tensor(1)).item() == 1
+    assert (look_up(jt.tensor(1)).item(), traces(look_up)) == (1, 2)

@@ -7,7 +7,7 @@ import pytest
 
 import jtransforms as jt
 from jtransforms.core.primitive import innermost
-from support import assert_close
+from support import assert_close, traces
 
 LARGE = 2**16
 
@@ -304,8 +304,8 @@ def test_a_small_compiled_write_through_large_views_needs_no_large_temporary(par
 
 
 def test_updating_data_in_place_works_under_transforms_and_keeps_compiled_functions():
-    p, traces = jt.ones(3), []
-    model = jt.jit(lambda v: traces.append(1) or p @ v)
+    p = jt.ones(3)
+    model = jt.jit(lambda v: p @ v)
 
     def step(g):
         p.data -= g
@@ -313,7 +313,7 @@ def test_updating_data_in_place_works_under_transforms_and_keeps_compiled_functi
     for update in (step, jt.jit(step), step):
         update(jt.ones(3))
         assert model(jt.ones(3)).item() == p.numpy().sum()
-    assert (p.tolist(), len(traces)) == ([-2, -2, -2], 1)
+    assert (p.tolist(), traces(model)) == ([-2, -2, -2], 1)
 
     def halve(x):
         x.data /= 2

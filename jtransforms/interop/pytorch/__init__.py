@@ -9,8 +9,15 @@ from typing import Any
 from jtransforms.core.errors import api_boundary
 from jtransforms.ops.arranging.joining import stack
 from jtransforms.ops.random.generator import AFTER_SEEDING
-from jtransforms.tensors import convert
+from jtransforms.staging import objects
+from jtransforms.tensors import convert, symbols
 from jtransforms.tensors.tensor import Tensor
+
+
+def _is_imported() -> bool:
+    return hasattr(
+        sys.modules.get("torch"), "vmap"
+    )  # which PyTorch defines near the end of its import
 
 
 def _is_torch(thing: Any, *path: str) -> bool:
@@ -26,7 +33,7 @@ def _from_torch(data: Any) -> Any:
         return NotImplemented
     from jtransforms.interop.pytorch import tensors
 
-    return tensors.converted(data)
+    return tensors.as_operand(data)
 
 
 def _link(data: Any) -> Any:
@@ -41,7 +48,7 @@ def _torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any
     """Take a PyTorch function that is called with one of our tensors, as in `parameter -= step`."""
     from jtransforms.interop.pytorch import dispatch
 
-    return dispatch.run_mixed(func, args, kwargs or {})
+    return dispatch.run(func, args, kwargs or {})
 
 
 def _note_seeding() -> None:
@@ -51,6 +58,16 @@ def _note_seeding() -> None:
         seeding.note_seeding()
 
 
+def _bridge() -> Any:
+    if not _is_imported():
+        return None
+    from jtransforms.interop.pytorch import bridge
+
+    return bridge
+
+
+objects.BRIDGES.append(_bridge)
+symbols.Symbol.__torch_function__ = classmethod(_torch_function)  # type: ignore[attr-defined]
 convert.CONVERTERS.append(_from_torch)
 convert.LINKS.append(_link)
 Tensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[attr-defined]

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from jtransforms.tensors import trees
+from jtransforms.tensors.symbols import is_symbol
 from jtransforms.tensors.tensor import Tensor
 
 ARRAYS = (Tensor, torch.Tensor, jax.Array, np.ndarray)
@@ -26,11 +27,15 @@ Place = tuple[str, Any]
 
 def has_attributes(thing: Any) -> bool:
     """Return whether something is an ordinary object, in whose attributes tensors may be kept."""
-    return bool(getattr(thing, "__dict__", None)) and not isinstance(thing, _CLOSED)
+    return (
+        not is_symbol(thing)
+        and bool(getattr(thing, "__dict__", None))
+        and not isinstance(thing, _CLOSED)
+    )
 
 
 def _contents(node: Any) -> dict[Place, Any]:
-    if isinstance(node, _CLOSED):
+    if is_symbol(node) or isinstance(node, _CLOSED):
         return {}
     items: Iterable[tuple[Any, Any]] = ()
     if isinstance(node, (tuple, list, dict)):

@@ -6,30 +6,35 @@ import functools
 import importlib
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._ops import OpOverloadPacket
 from torch.overrides import TorchFunctionMode, redispatch_function, resolve_name
 
-from jtransforms.base import atomic
+from jtransforms.base import atomic, dtypes
 from jtransforms.base.dtypes import DType
 from jtransforms.base.types import Size
+from jtransforms.core.checks import Undecided
+from jtransforms.core.errors import Uncompilable
 from jtransforms.core.grad_mode import grad_mode
-from jtransforms.interop.pytorch.mirrors import to_torch
+from jtransforms.core.state import state
+from jtransforms.interop.pytorch.mirrors import on_host, plainly, to_torch
 from jtransforms.interop.pytorch.substitutes import SUBSTITUTES
 from jtransforms.interop.pytorch.tensors import (
     Proxy,
     borrowed,
     converted,
+    is_lasting,
     is_plain,
     is_trainable,
     settled,
     torch_dtype,
     unsupported,
 )
-from jtransforms.tensors import devices
+from jtransforms.staging import regions
+from jtransforms.tensors import devices, symbols
 from jtransforms.tensors.tensor import Tensor
 from jtransforms.xla.tracing import is_tracing
 
@@ -42,6 +47,24 @@ _COMPOSITE = ("torch._lowrank", "torch.functional", "torch.nn.functional", "torc
 _FIXED = frozenset({"device", "dtype", "layout", "is_cpu", "is_cuda", "is_meta", "is_nested"})
 
 _REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__get__
+_DETACHING = (torch.detach, torch.Tensor.detach, vars(torch._C.TensorBase)["data"].__get__)
+#: The members of a tensor that belong to PyTorch's own autograd.
+_AUTOGRAD = frozenset(
+    {
+        "backward",
+        "grad",
+        "grad_fn",
+        "is_leaf",
+        "register_hook",
+        "requires_grad",
+        "requires_grad_",
+        "retain_grad",
+    }
+)
+NEEDS_PYTORCH = (
+    "it uses PyTorch's autograd on tensors that are not adopted",
+    "Call jt.adopt on their module, or detach them.",
+)
 
 
 def _each(convert: Callable[[Any], Any], items: Any) -> Any:
@@ -80,6 +103,8 @@ def _plain(thing: Any) -> Any:
 
 
 def _argument(thing: Any) -> Any:
+    if symbols.is_symbol(thing):
+        return thing
     if isinstance(thing, torch.Tensor):
         return converted(thing)
     if isinstance(thing, torch.device):
@@ -158,9 +183,9 @@ def _name(func: Any) -> str:
 
 
 def _holds(kind: Any, thing: Any) -> bool:
-    if isinstance(thing, (tuple, list, dict)):
+    if issubclass(type(thing), (tuple, list, dict)):
         return any(_holds(kind, x) for x in (thing.values() if isinstance(thing, dict) else thing))
-    return isinstance(thing, kind)
+    return issubclass(type(thing), kind)
 
 
 def _without_counterpart(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -175,6 +200,7 @@ def _without_counterpart(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         or attribute.startswith("is_")
         or not _holds((torch.Tensor, Tensor), (args, kwargs))
     ):
+        args, kwargs = _pinned((args, kwargs))
         call = functools.partial(func, *args, **kwargs)
         result = atomic.within(torch._C.DisableTorchFunctionSubclass(), call)
         if not _holds(torch.Tensor, result):
@@ -205,23 +231,93 @@ def _write_to_pytorch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*plain(tuple(args)), **plain(kwargs))
 
 
-def run_mixed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Compute a PyTorch function that may have been given our tensors, but no proxy."""
-    if borrowed.copies is not None:  # a hook has brought it in
-        return run(func, args, kwargs)
+def _modes() -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
+
+
+def watch_modes() -> None:
+    """Let the programs being traced depend on the modes that PyTorch had when they were called."""
+    regions.watch(_modes, _modes)
+
+
+def _tensors_in(thing: Any) -> Iterator[Any]:
+    if type(thing) in (tuple, list, dict) or hasattr(type(thing), "_make"):
+        for item in thing.values() if type(thing) is dict else thing:
+            yield from _tensors_in(item)
+    elif issubclass(type(thing), (torch.Tensor, Tensor)):
+        yield thing
+
+
+def _has_history(tensor: Any) -> bool:
+    if isinstance(tensor, Proxy):
+        return tensor.link.has_history
+    return is_trainable(tensor)
+
+
+def _draw(func: Any, args: Any, kwargs: dict[str, Any], undo: list[Any]) -> Any:
+    undo.append(functools.partial(plainly, torch.set_rng_state, plainly(torch.get_rng_state)))
+    return on_host(plainly(lambda: func(*args, **kwargs)))
+
+
+def _fed_draw(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Let PyTorch itself draw before each run, so that the numbers are those of an uncompiled call."""
+    if not state.region.can_assume():
+        raise Undecided(f"{_name(func)} cannot draw again in each step of a compiled loop")
+    if args and isinstance(args[0], torch.Tensor):
+        like = converted(args[0])
+        blank = functools.partial(torch.empty, like.shape, dtype=torch_dtype(like.dtype))
+        args = plainly(blank), *args[1:]
+    script, draw = state.script, functools.partial(_draw, func, *_pinned((args, kwargs)))
+    return Proxy(script.fed(script.add(draw, script.count, is_pure=False)).clone())
+
+
+def _pinned(thing: Any) -> Any:
+    thing = symbols.pinned(thing)
+    return _each(_pinned, thing) if _is_container(thing) else thing
+
+
+def _without_ours(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Let PyTorch compute a call, or else refuse it so that Python asks our reflected operator."""
+    args, kwargs = _pinned((args, kwargs))
     if args and isinstance(args[0], torch.Tensor) and _is_write(func):
         return _write_to_pytorch(func, args, kwargs)
     call = functools.partial(func, *args, **kwargs)
     return atomic.within(torch._C.DisableTorchFunctionSubclass(), call)
 
 
+def _while_tracing(
+    func: Any, ours: Any, args: Any, kwargs: dict[str, Any], given: list[Any]
+) -> Any:
+    """Take what an uncompiled call would leave to PyTorch, or return `NotImplemented`."""
+    name = getattr(getattr(func, "__self__", None), "__name__", None) or func.__name__
+    is_own = bool(args) and isinstance(args[0], torch.Tensor) and not is_lasting(args[0])
+    if is_own and name in _AUTOGRAD and (_has_history(args[0]) or not isinstance(args[0], Proxy)):
+        if name == "requires_grad" and func.__name__ == "__get__":
+            return _has_history(args[0])
+        raise Uncompilable(*NEEDS_PYTORCH)
+    is_random = "random" in getattr(getattr(ours, "operator", None), "tags", ())
+    if (
+        is_random
+        and (not given or (is_own and name.endswith("_like")))
+        and state.script is not None
+    ):
+        return _fed_draw(func, args, kwargs)
+    return NotImplemented
+
+
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Compute a PyTorch function with our operators."""
-    if borrowed.copies is None:  # a hook or a cache has kept a proxy
-        plain = _plain((args, kwargs))
-        if not _holds(Proxy, plain):
-            return run_mixed(func, *plain)
-    ours = _counterpart(func)
+    is_lent = borrowed.copies is not None
+    if not (is_lent or borrowed.is_tracing):
+        args, kwargs = _plain((args, kwargs))  # a hook or a cache may have kept a proxy
+        if not _holds(Proxy, (args, kwargs)):
+            return _without_ours(func, args, kwargs)
+    ours, given = _counterpart(func), list(_tensors_in((args, kwargs)))
+    if borrowed.is_tracing:
+        watch_modes()
+        result = NotImplemented if is_lent else _while_tracing(func, ours, args, kwargs, given)
+        if result is not NotImplemented:
+            return result
     if ours is None:
         return _without_counterpart(func, args, kwargs)
     if func == _REQUIRES_GRAD and is_trainable(args[0]):
@@ -230,14 +326,23 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError(
             "functional_call: torch.autocast is not supported. Cast the tensors that you pass."
         )
-    if borrowed.copies is None and _is_write(func) and not isinstance(args[0], Proxy):
+    if not (is_lent or borrowed.is_tracing) and _is_write(func) and not isinstance(args[0], Proxy):
         return _write_to_pytorch(func, args, kwargs)
-    given, named = _argument(tuple(args)), _argument(kwargs)
-    with grad_mode(torch.is_grad_enabled()):
-        result = ours(*given, **named)
-    if isinstance(result, Tensor) and given and result is given[0]:
+    converted_args, named = _argument(tuple(args)), _argument(kwargs)
+    with grad_mode(torch.is_grad_enabled() and (is_lent or state.grad_enabled)):
+        result = ours(*converted_args, **named)
+    if isinstance(result, Tensor) and converted_args and result is converted_args[0]:
         return args[0]
-    return _result(result)
+    lasts = any(map(is_lasting, given))
+    if not (is_lent or lasts) and any(isinstance(x, Tensor) for x in given):
+        return result
+    result = _result(result)
+    records = not is_lent and torch.is_grad_enabled() and any(map(_has_history, given))
+    records = records and func not in _DETACHING
+    for proxy in _tensors_in(result) if lasts or records else ():
+        proxy.link.is_lasting = lasts
+        proxy.link.has_history = records and dtypes.is_inexact(proxy.link.ours.dtype.dtype)
+    return result
 
 
 Proxy.handler = run

@@ -69,8 +69,14 @@ def to_torch(tensor: Tensor, device: Any = "cpu") -> torch.Tensor:
     return copy
 
 
-def _form(host: np.ndarray[Any, Any]) -> Any:
-    return host.shape, host.strides, host.dtype
+def place_of(tensor: torch.Tensor) -> int:
+    """Return a number that is the same for the tensors on one of PyTorch's storages."""
+    place: int = plainly(lambda: torch._C._has_storage(tensor) and tensor.untyped_storage()._cdata)
+    return place
+
+
+def _form(tensor: torch.Tensor, host: np.ndarray[Any, Any]) -> Any:
+    return host.shape, host.strides, host.dtype, plainly(getattr, tensor, "requires_grad")
 
 
 def _same_bits(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:
@@ -84,37 +90,33 @@ class Mirror(Storage):
     It counts as made outside all transforms, so compiled programs capture it like any other storage.
     """
 
-    #: Whether it stands for an attribute, and moves on to each tensor that is assigned to that.
-    is_inherited = False
-
     def __init__(self, tensor: torch.Tensor) -> None:
         host = on_host(tensor)
         layout = dense_layout(host.shape, host.dtype, convert.strides_of_host(host))
         super().__init__(convert.from_host(host), layout, is_eager=True)
-        self._form = _form(host)
-        self._follow(tensor)
-
-    def _follow(self, tensor: torch.Tensor) -> None:
-        key = id(tensor)
-        self._tensor = weakref.ref(tensor, functools.partial(_mirrors.pop, key))
-        _mirrors[key] = self
+        self._form, self._read = _form(tensor, host), self.value
+        self.tensor = weakref.ref(tensor, functools.partial(_mirrors.pop, id(tensor)))
+        _mirrors[id(tensor)] = self
 
     def refreshed(self) -> Mirror | None:
-        """Take up the tensor's contents, or return `None` if it has gone or has another form.
+        """Take up the tensor's contents, or return `None` if it has another form now.
 
         Contents are compared, because PyTorch's version counter misses writes through `.data`.
         """
         with atomic.lock:
-            if (tensor := self._tensor()) is None or _form(host := on_host(tensor)) != self._form:
+            if (tensor := self.tensor()) is None:  # the function made it, and would make it again
+                self.value = self._read
+            elif _form(tensor, host := on_host(tensor)) != self._form:
                 return None
-            if not _same_bits(host, np.asarray(self.value)):
+            elif not _same_bits(host, np.asarray(self.value)):
                 super().replace(convert.from_host(host))
+            self._read = self.value
             return self
 
     def replace(self, value: Value, owned: bool = False) -> None:
         """Take a new value, and copy it into the tensor."""
         super().replace(value)
-        if (tensor := self._tensor()) is not None:
+        if (tensor := self.tensor()) is not None:
             plainly(lambda: tensor.detach().copy_(to_torch(wrap(value))))
 
 
@@ -130,22 +132,5 @@ def mirror(tensor: torch.Tensor) -> Mirror:
 def linked(tensor: torch.Tensor) -> Tensor:
     """Return a tensor whose writes reach PyTorch's. A compiled program reads that afresh on each call."""
     storage = mirror(tensor)
-    look = storage.refreshed if storage.is_inherited else functools.partial(mirror, tensor)
-    regions.watch(storage, look)
+    regions.watch(storage, storage.refreshed)
     return handle(storage, storage.layout)
-
-
-def identity(thing: Any) -> Any:
-    """Return what a program depends on in an attribute's value: not which heir of a tensor it is."""
-    known = _mirrors.get(id(thing))
-    return known if known is not None and known.is_inherited else thing
-
-
-def bequeath(old: Any, new: torch.Tensor) -> None:
-    """Let programs that used the tensor that a program had assigned to an attribute use the next."""
-    known = identity(old)
-    if isinstance(known, Mirror) and known._form == _form(on_host(new)):
-        del _mirrors[id(old)]
-        known._follow(new)
-    else:
-        Mirror(new).is_inherited = True

@@ -20,9 +20,10 @@ from jtransforms.core.donation import is_large
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import state
 from jtransforms.interop.pytorch import containers, internals
-from jtransforms.interop.pytorch.attributes import Settings, Snapshot
+from jtransforms.interop.pytorch.attributes import Snapshot
+from jtransforms.interop.pytorch.dispatch import watch_modes
 from jtransforms.interop.pytorch.mirrors import check_initialized
-from jtransforms.interop.pytorch.running import lock, running
+from jtransforms.interop.pytorch.running import running
 from jtransforms.interop.pytorch.tensors import (
     Proxy,
     borrowed,
@@ -30,6 +31,7 @@ from jtransforms.interop.pytorch.tensors import (
     is_trainable,
 )
 from jtransforms.staging import regions
+from jtransforms.staging.heap import lock
 from jtransforms.tensors import access, convert
 from jtransforms.tensors.storage import undoing
 from jtransforms.tensors.tensor import Tensor
@@ -161,7 +163,8 @@ def call(
 ) -> Any:
     """Return a module's result. If it assigns to a name in one of the dicts, that gets the tensor."""
     internals.check()
-    regions.watch(id(module), functools.partial(Settings, module))
+    regions.follow(module, type(module).__name__)
+    watch_modes()
     given = {
         _full_name(module, name): (dictionary, name)
         for dictionary in dictionaries
@@ -220,7 +223,7 @@ def _forward(
         if (now := table.get(key)) is not loan.lend(assigned[name]):
             rebound[name] = _ours(now)
         elif isinstance(assigned[name], (jax.Array, np.ndarray)):
-            _refuse_lost_write(name, assigned[name], now.ours)
+            _refuse_lost_write(name, assigned[name], now.link.ours)
     for (table, key), original in zip(slots.values(), originals, strict=True):
         table[key] = original
     result = containers.replaced(result, _ours, in_place=False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,12 +18,10 @@ from jtransforms.interop.pytorch import seeding
 from jtransforms.interop.pytorch.dispatch import Interception, unwrapped, wrapped
 from jtransforms.interop.pytorch.tensors import borrowed
 from jtransforms.ops.random import generator
+from jtransforms.staging.heap import lock
 from jtransforms.transforms.vmap import vmap
 
 R = TypeVar("R")
-
-#: Held while a module's attributes, or those in `PATCHES`, are not as their owners left them.
-lock = threading.RLock()
 
 
 def running(action: Callable[[], R], rollback: list[Any] | None = None) -> R:
@@ -73,7 +70,7 @@ def _enter(undo: list[Callable[[], object]]) -> None:
             # Until that slow import, nothing is compiled.
             undo.append(functools.partial(frames._set_stance, frames._stance))
             torch.compiler.set_stance("force_eager")
-    undo.append(functools.partial(_pop_modes, torch._C._len_torch_function_stack()))
+    undo.append(functools.partial(pop_modes, torch._C._len_torch_function_stack()))
     undo.append(functools.partial(torch._C._set_grad_enabled, torch.is_grad_enabled()))
     torch._C._set_grad_enabled(state.grad_enabled)
     torch._C._push_on_torch_function_stack(Interception())
@@ -86,7 +83,8 @@ def _put(owner: Any, name: str, original: Any) -> None:
         delattr(owner, name)
 
 
-def _pop_modes(count: int) -> None:
+def pop_modes(count: int) -> None:
+    """Leave so many of PyTorch's function modes on the stack."""
     while torch._C._len_torch_function_stack() > count:
         torch._C._pop_torch_function_stack()
 

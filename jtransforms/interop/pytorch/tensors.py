@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, NoReturn
@@ -16,8 +17,18 @@ from jtransforms.core import checks, history
 from jtransforms.core.batching import VmapLevel, last_example
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import Level, state
-from jtransforms.interop.pytorch.mirrors import linked, on_host, plainly, to_ours, to_torch
+from jtransforms.dispatch.apply import copied
+from jtransforms.interop.pytorch.mirrors import (
+    linked,
+    on_host,
+    place_of,
+    plainly,
+    to_ours,
+    to_torch,
+)
+from jtransforms.staging import regions
 from jtransforms.tensors import access, writing
+from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.storage import Storage, undoing
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import is_tracing
@@ -37,26 +48,32 @@ def unsupported(name: str) -> NoReturn:
     )
 
 
-class Leftover(NamedTuple):
-    """Where a proxy that a module keeps finds its value, once one of its transforms has ended."""
+@dataclasses.dataclass(slots=True)
+class Link:
+    """What a proxy stands for."""
 
-    storage: Storage
-    levels: tuple[Level, ...]
-    region: Any
+    ours: Tensor
+    #: Whether it is an adopted tensor, or was computed from one. Any other is PyTorch's own in the end.
+    is_lasting: bool = False
+    #: Whether PyTorch's autograd would have recorded it, had a trace not taken the calls.
+    has_history: bool = False
+    #: What it stands for instead, once PyTorch has used it outside a call.
+    plain: torch.Tensor | None = None
+    #: If a module keeps it: its value's own storage, and the levels that were running.
+    leftover: tuple[Storage, tuple[Level, ...]] | None = None
 
 
 class Proxy(torch.Tensor):
-    """A `torch.Tensor` without data, which stands for one of ours while a module runs."""
+    """A `torch.Tensor` without data, which stands for one of ours."""
 
-    ours: Tensor
-    #: What it stands for instead, once PyTorch has used it outside a call.
-    plain: torch.Tensor | None = None
-    leftover: Leftover | None = None
+    link: Link
     #: Runs a PyTorch function that is called on a proxy.
     handler: ClassVar[Callable[..., Any]]
 
     @staticmethod
-    def __new__(cls: Any, ours: Tensor, requires_grad: bool = False) -> Any:
+    def __new__(
+        cls: Any, ours: Tensor, requires_grad: bool = False, is_lasting: bool = False
+    ) -> Any:
         # Only PyTorch's argument parser reads this shape. A masked selection has none.
         shape = ours._layout.shape if type(ours) is Tensor else (1, 1)
         proxy = torch.Tensor._make_wrapper_subclass(
@@ -66,7 +83,7 @@ class Proxy(torch.Tensor):
             device=torch.device("cpu"),
             requires_grad=requires_grad,
         )
-        vars(proxy)["ours"] = ours
+        vars(proxy)["link"] = Link(ours, is_lasting)
         return proxy
 
     @classmethod
@@ -77,21 +94,21 @@ class Proxy(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # `Variable(x)` and `torch.Tensor(x)` arrive only here.
         if func is torch.ops.aten.detach.default:
-            return Proxy(converted(args[0]).detach())
+            return Proxy(converted(args[0]).detach(), False, is_lasting(args[0]))
         if func is torch.ops.aten.alias.default:
             with grad_mode(torch.is_grad_enabled()):
-                return Proxy(converted(args[0])[...])
+                return Proxy(converted(args[0])[...], False, is_lasting(args[0]))
         unsupported(f"{func} from compiled code (TorchScript or C++)")
 
     def current(self) -> Tensor:
         """Return the tensor that it stands for. After a `vmap`, that is the last example's."""
-        if self.leftover is not None:
-            storage, levels, region = self.leftover
-            alive = tuple(level for level in levels if level.alive)
-            if len(alive) < len(levels) or (region is not None and region.finished):
-                self.ours = wrap(last_example(access.resolve(storage).value, lambda x: not x.alive))
-                self.leftover = Leftover(storage, alive, region and state.region)
-        return self.ours
+        link = self.link
+        if link.leftover is not None:
+            storage, levels = link.leftover
+            if len(alive := tuple(level for level in levels if level.alive)) < len(levels):
+                link.ours = wrap(last_example(access.resolve(storage).value, lambda x: not x.alive))
+                link.leftover = storage, alive
+        return link.ours
 
     def __copy__(self) -> Any:
         return Proxy(copy.copy(converted(self)))
@@ -122,12 +139,13 @@ class Borrowed(threading.local):
     region: Any = None
     #: Whether the module has drawn random numbers yet.
     has_drawn = False
+    #: Whether `jit` is tracing, and sends all of PyTorch's calls to us.
+    is_tracing = False
 
     def get(self, tensor: torch.Tensor) -> Tensor:
         """Return a tensor's copy."""
         assert self.copies is not None
-        place = plainly(lambda: torch._C._has_storage(tensor) and tensor.untyped_storage()._cdata)
-        relatives = self.copies.setdefault(place, {})
+        relatives = self.copies.setdefault(place_of(tensor), {})
         for other in list(relatives.values()):
             if other.original is not tensor and other.is_written:
                 _follow_write(tensor, other, relatives)
@@ -186,13 +204,29 @@ def _follow_write(tensor: torch.Tensor, other: _Copy, relatives: dict[int, _Copy
 borrowed = Borrowed()
 
 
+def is_lasting(thing: Any) -> bool:
+    """Return whether something is an adopted tensor, or was computed from one."""
+    return issubclass(type(thing), Proxy) and thing.link.is_lasting
+
+
 def converted(tensor: torch.Tensor) -> Tensor:
     """Return the tensor behind a proxy, or a copy of any other of PyTorch's tensors."""
     if isinstance(tensor, Proxy):
-        if tensor.plain is None:
+        if tensor.link.plain is None:
             return tensor.current()
-        tensor = tensor.plain
-    return to_ours(tensor) if borrowed.copies is None else borrowed.get(tensor)
+        tensor = tensor.link.plain
+    if borrowed.copies is not None:
+        return borrowed.get(tensor)
+    return linked(tensor) if borrowed.is_tracing else to_ours(tensor)
+
+
+def as_operand(tensor: torch.Tensor) -> Tensor:
+    """Like `converted`, but what stands for a tensor of PyTorch's in a trace is copied, as that would be."""
+    ours = converted(tensor)
+    is_alias = borrowed.is_tracing and borrowed.copies is None and not is_lasting(tensor)
+    return (
+        copied(ours, preserved_strides(ours._layout)) if is_alias and type(ours) is Tensor else ours
+    )
 
 
 def as_argument(tensor: torch.Tensor) -> Tensor:
@@ -212,6 +246,23 @@ def is_plain(tensor: Tensor) -> bool:
 
 def settled(proxy: Proxy) -> torch.Tensor | None:
     """Turn a proxy that outlived its call into plain data, unless a transform still needs it."""
-    if proxy.plain is None and is_plain(proxy.current()):
-        proxy.plain = to_torch(proxy.ours)
-    return proxy.plain
+    link = proxy.link
+    if link.plain is None and not link.is_lasting and is_plain(proxy.current()):
+        link.plain = to_torch(link.ours)
+    return link.plain
+
+
+def outlasting(array: Any) -> Any:
+    """Return one of PyTorch's tensors for a proxy, or else a proxy that survives its levels."""
+    if (
+        not isinstance(array, Proxy)
+        or array.link.plain is not None
+        or type(array.link.ours) is not Tensor
+    ):
+        return array
+    is_traced = any(region.heap is not None for region in regions.enclosing())
+    if not (array.link.is_lasting or is_traced) and is_plain(array.current()):
+        return to_torch(array.current())
+    if state.levels:
+        array.link.leftover = wrap(access.read(array.current()))._storage, state.levels
+    return array

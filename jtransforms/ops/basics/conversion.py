@@ -11,12 +11,15 @@ import numpy as np
 
 from jtransforms.base import dtypes
 from jtransforms.base.dtypes import DType
+from jtransforms.base.types import Value
 from jtransforms.core import checks, history, values
+from jtransforms.core.agreement import agreed
 from jtransforms.core.primitive import Wrapper, unshared
+from jtransforms.core.state import state
 from jtransforms.dispatch.apply import apply
 from jtransforms.dispatch.operator import attach, attribute, operator
 from jtransforms.dispatch.tags import HOST, POINTWISE
-from jtransforms.tensors import access, convert, devices, facts, viewing
+from jtransforms.tensors import access, convert, devices, facts, symbols, viewing
 from jtransforms.tensors.devices import MemoryFormat, suggested_format
 from jtransforms.tensors.pytree import refuse_live
 from jtransforms.tensors.tensor import Tensor, wrap
@@ -197,25 +200,45 @@ def storage_offset(input: Tensor) -> int:
     )
 
 
-def _scalar(input: Tensor, action: str, way_out: str, error: type[Exception] = RuntimeError) -> Any:
+def _element(
+    input: Tensor,
+    action: str,
+    way_out: str,
+    error: type[Exception] = RuntimeError,
+    is_test: bool = False,
+) -> Value:
     if numel(input) != 1:
         raise error(
             f"{action} needs exactly one element, but the tensor has shape {tuple(input.shape)}; "
             "with more or fewer it is ambiguous. Reduce it first, as with .sum() or .any()."
         )
-    return checks.to_host(access.read(input), action, way_out).item()
+    value = access.read(input)
+    if is_test and not checks.is_known(value):
+        value = values.cast(value, dtypes.bool)
+    return agreed(value, action, way_out, is_test)
+
+
+def _scalar(input: Tensor, action: str, way_out: str, *options: Any) -> Any:
+    return checks.to_host(_element(input, action, way_out, *options), action, way_out).item()
 
 
 @operator(tags=HOST)
 def item(input: Tensor) -> Any:
     """Return the one element as a Python number."""
-    return _scalar(input, ".item()", _KEEP_TENSOR)
+    way_out = f"{_KEEP_TENSOR} {_BRANCH}"
+    value = _element(input, ".item()", way_out)
+    is_real = input.dtype.is_floating_point or (
+        input.dtype.category == dtypes.INTEGRAL and input.dtype is not dtypes.uint64
+    )
+    if is_real and not checks.is_known(value) and state.region and state.region.can_assume():
+        return symbols.number_in(state.script, value)
+    return checks.to_host(value, ".item()", way_out).item()
 
 
 @operator(tags=HOST)
 def is_nonzero(input: Tensor) -> bool:
     """Return the truth of the one element."""
-    return bool(_scalar(input, "A truth test (if, while, and, or)", _BRANCH))
+    return bool(_scalar(input, "A truth test (if, while, and, or)", _BRANCH, RuntimeError, True))
 
 
 attach("__bool__", is_nonzero)

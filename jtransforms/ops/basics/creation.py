@@ -14,7 +14,7 @@ from jtransforms.core import history, values
 from jtransforms.core.primitive import is_concrete, unshared
 from jtransforms.dispatch.apply import result_type
 from jtransforms.dispatch.operator import Operand, operator
-from jtransforms.dispatch.tags import FACTORY, LIKE
+from jtransforms.dispatch.tags import FACTORY, LIKE, TAKES_NUMBERS
 from jtransforms.ops.basics.conversion import to
 from jtransforms.ops.views.shaping import as_strided
 from jtransforms.tensors import access, convert
@@ -39,6 +39,11 @@ def _native(data: Any) -> Any:
     return data if tensor is NotImplemented else tensor
 
 
+def _number_type(data: Any) -> DType | None:
+    """Return the default type for a tensor that stands for a Python number."""
+    return result_type(data) if type(data) is Tensor and data._storage.is_number else None
+
+
 def _strides_like(data: Any) -> Shape | None:
     """Return the strides of a copy that keeps the order of an array's dimensions."""
     if isinstance(data, Tensor):
@@ -46,20 +51,21 @@ def _strides_like(data: Any) -> Shape | None:
     return convert.strides_of_host(data) if isinstance(data, np.ndarray) else None
 
 
-@operator(method=False, tags=FACTORY)
+@operator(method=False, tags=FACTORY + TAKES_NUMBERS)
 def tensor(data: Any, *, dtype: DType | None = None, **options: Unpack[FactoryOptions]) -> Tensor:
     """Copy numbers, arrays or nested sequences of them into a tensor without derivative history."""
     data = _native(data)
-    value = history.detach(convert.to_value(data, dtype))
+    value = history.detach(convert.to_value(data, dtype or _number_type(data)))
     value = unshared(value) if isinstance(data, (Tensor, jax.Array)) else value
     return wrap(placed(value, options), _strides_like(data))
 
 
-@operator(method=False, tags=FACTORY)
+@operator(method=False, tags=FACTORY + TAKES_NUMBERS)
 def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:
     """Convert to a tensor, keeping derivative history. NumPy data is copied, a `jax.Array` is not."""
     if isinstance(data := _native(data), Tensor):
-        return to(data, dtype=dtype, device=device)
+        number_type = _number_type(data)
+        return to(data, dtype=dtype or number_type, device=device, copy=bool(number_type))
     return wrap(placed(convert.to_value(data, dtype), {"device": device}), _strides_like(data))
 
 
@@ -116,7 +122,7 @@ def _filled(
     return wrap(placed(at_home(value, home), options), strides)
 
 
-@operator(method=False, tags=FACTORY)
+@operator(method=False, tags=FACTORY + TAKES_NUMBERS)
 def full(
     size: Dims,
     fill_value: Operand,
@@ -154,7 +160,7 @@ def ones(
     return _filled("ones", shape, 1, dtype or dtypes.get_default_dtype(), options)
 
 
-@operator(method=False, tags=LIKE)
+@operator(method=False, tags=LIKE + TAKES_NUMBERS)
 def full_like(
     input: Tensor,
     fill_value: Operand,
@@ -235,7 +241,7 @@ def empty_permuted(
     return _filled("empty_permuted", shape, 0, dtype, options, dense_strides(shape, order))
 
 
-@operator(method=False, tags=FACTORY)
+@operator(method=False, tags=FACTORY + TAKES_NUMBERS)
 def scalar_tensor(
     s: Operand, *, dtype: DType | None = None, **options: Unpack[FactoryOptions]
 ) -> Tensor:
@@ -255,7 +261,7 @@ def _device_like(input: Tensor) -> Any:
     return None if home is None or home.num_devices > 1 else input.device
 
 
-@operator()
+@operator(tags=TAKES_NUMBERS)
 def new_full(input: Tensor, size: Dims, fill_value: Operand, **options: Any) -> Tensor:
     """Call `full` with this tensor's dtype and device as the defaults."""
     return full(size, fill_value, **_inherited(input, options))
@@ -279,7 +285,7 @@ def new_empty(input: Tensor, *sizes: Dims, **options: Any) -> Tensor:
     return empty(*sizes, **_inherited(input, options))
 
 
-@operator()
+@operator(tags=TAKES_NUMBERS)
 def new_tensor(input: Tensor, data: Any, **options: Any) -> Tensor:
     """Call `tensor` with this tensor's dtype and device as the defaults."""
     return tensor(data, **_inherited(input, options))

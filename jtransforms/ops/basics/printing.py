@@ -12,7 +12,9 @@ from jtransforms.base.types import Value
 from jtransforms.core import checks
 from jtransforms.core.autodiff import TensorWrapper
 from jtransforms.core.batching import BatchedTensor
+from jtransforms.core.errors import Uncompilable
 from jtransforms.core.primitive import Wrapper, innermost, shed
+from jtransforms.core.state import state
 from jtransforms.dispatch.operator import attach
 from jtransforms.tensors import access
 from jtransforms.tensors.pytree import pending_leaf
@@ -47,6 +49,8 @@ def set_printoptions(
 
 def _show_array(array: Value) -> str:
     dtype = dtypes.from_numpy(array.dtype)
+    if not checks.is_known(array) and state.script is not None:
+        raise Uncompilable("it turns a tensor into text", "Return the tensor, and show it outside.")
     if not checks.is_known(array):
         return f"tensor(<traced>, size={array.shape}, dtype={dtype})"
     host = checks.to_host(array, "", "")

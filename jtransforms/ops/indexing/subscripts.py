@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jtransforms.base import dtypes, shapes
+from jtransforms.base.types import Value
 from jtransforms.core import checks
 from jtransforms.core.errors import warn
 from jtransforms.dispatch.apply import apply_many
@@ -15,7 +16,7 @@ from jtransforms.ops.basics import affine
 from jtransforms.ops.indexing.kernels import slice_window_p
 from jtransforms.ops.views.shaping import unsqueeze
 from jtransforms.ops.views.slicing import checked_index
-from jtransforms.tensors import access
+from jtransforms.tensors import access, symbols
 from jtransforms.tensors.convert import as_array_like, to_tensor
 from jtransforms.tensors.tensor import Tensor
 from jtransforms.tensors.viewing import view_of
@@ -121,6 +122,11 @@ def parse(input: Tensor, index: Any, selects: bool = True) -> Subscript:
             rank += 1
         elif entry is ...:
             dim, rank, spare = dim + spare, rank + spare, 0
+        elif type(entry) is slice and any(map(symbols.is_symbol, (entry.start, entry.stop))):
+            start, size = _moving_window(entry, shape[dim])
+            cuts.append(Cut(dim, size))
+            starts.append(start)
+            dim, rank = dim + 1, rank + 1
         elif type(entry) is slice:
             if not {type(entry.start), type(entry.stop), type(entry.step)} <= _PLAIN_BOUNDS:
                 entry = slice(_bound(entry.start), _bound(entry.stop), entry.step)
@@ -169,6 +175,20 @@ def parse(input: Tensor, index: Any, selects: bool = True) -> Subscript:
                 check_uncut(entry.stop - entry.start == view.shape[place])
         return Subscript(view, [pair for pair in advanced if pair[0] not in windows])
     return Subscript(view, advanced, bool(windows))
+
+
+def _window(start: int | None, stop: int | None, size: int, wants_length: bool) -> int:
+    taken = range(size)[start:stop]
+    return len(taken) if wants_length else taken.start
+
+
+def _moving_window(entry: slice, size: int) -> tuple[Value, int]:
+    """Return the start and the length of a slice whose bounds differ between compiled calls."""
+    start, length = (
+        symbols.derived(_window, entry.start, entry.stop, size, x) for x in (False, True)
+    )
+    is_fed = symbols.is_number(start)
+    return access.read(symbols.as_tensor(start)) if is_fed else start, symbols.pinned(length)
 
 
 def check_uncut(is_taken: Tensor) -> None:

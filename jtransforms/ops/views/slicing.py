@@ -9,7 +9,7 @@ from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Dims, Value
 from jtransforms.core import checks
 from jtransforms.dispatch.operator import operator
-from jtransforms.dispatch.tags import VIEW
+from jtransforms.dispatch.tags import TAKES_NUMBERS, VIEW
 from jtransforms.tensors.access import read
 from jtransforms.tensors.tensor import Tensor
 from jtransforms.tensors.viewing import view_of
@@ -59,14 +59,14 @@ def _piece(
     return view_of(input, step)
 
 
-@operator(tags=VIEW)
+@operator(tags=VIEW + TAKES_NUMBERS)
 def select(input: Tensor, dim: int, index: int | Tensor) -> Tensor:
     """View one entry of a dimension, without that dimension. The index may be traced or batched."""
     dim, size = _dim_of("select", input, dim)
     return _piece(input, dim, checked_index("select", index, size, dim), None)
 
 
-@operator(tags=VIEW)
+@operator(tags=VIEW + TAKES_NUMBERS)
 def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
     """View `length` entries of a dimension from `start`, which may be traced or batched."""
     dim, size = _dim_of("narrow", input, dim)
