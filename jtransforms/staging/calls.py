@@ -205,7 +205,7 @@ class _Trace:
             for twin in self.twins
             for part, holder in enumerate(objects.holders_of(twin))
         ]
-        call = functools.partial(self.watcher.run, lambda: self.func(*args, **kwargs))
+        call = functools.partial(self.watcher.run, lambda: self.func(*args, **dict(kwargs)))
         result = call() if (bridge := objects.bridge()) is None else bridge.tracing(call)
         if region.refusal is not None:
             raise region.refusal
@@ -282,7 +282,8 @@ class _Trace:
         layouts = [storage.layout for storage in list(encoder.storages)[count:]]
         effects = _Effects(form, encoded, rebound, grown, layouts, self.heap)
         effects.only_results = not (
-            rebound
+            (self.script and self.script.feeds)
+            or rebound
             or encoded
             or grown
             or encoder.values
@@ -334,7 +335,10 @@ def _finish(program: Program, bound: Call, done: list[Any], results: list[Value]
         ]
         storages, values = bound.storages + made, results[len(made) :]
         decoder = Decoder(storages, values, bound.hosts, given.tensors, given.objects)
-        result, puts, calls = decoder.tree(effects.result), [], []
+        result = decoder.tree(effects.result)
+        if not (effects.writes or effects.grown or effects.rebound):
+            return result
+        puts, calls = [], []
         for target, arguments in effects.writes:
             owner, part = (
                 (decoder.tree(target[0]), target[1]) if type(target) is tuple else (None, None)

@@ -19,7 +19,7 @@ from jtransforms.staging import calls, heap, objects
 from jtransforms.staging.assumptions import Passes
 from jtransforms.staging.calls import Learnt, Plan
 from jtransforms.staging.direct import DirectCalls
-from jtransforms.staging.encoding import Arguments, Habits, Role
+from jtransforms.staging.encoding import Arguments, Habits
 from jtransforms.staging.forms import Container, Form
 from jtransforms.staging.heap import Heap
 from jtransforms.staging.inputs import Answer, Inputs
@@ -144,11 +144,11 @@ class Compiler:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = Arguments(self.habits)
-        form = given.tree((args, kwargs), Role.ARGUMENT)
+        form = given.call(args, kwargs)
         tried: dict[Program, int] = {}
         scope = self._scopes.get(tuple(map(id, given.roots)))
         if scope is not None and not scope.plan.slots:
-            result = self._run(self._request(given, form), tried)
+            result = self._run(self._request(given, form, scope), tried)
             if result is not NotImplemented:
                 if not (given.roots or given.lazy) and len(tried) == 1:
                     self.direct.remember(args, kwargs, next(iter(tried)))
@@ -167,11 +167,9 @@ class Compiler:
             self._give_up(case, _as_refusal(error))
         return result
 
-    def _request(self, given: Arguments, form: Form) -> _Request:
-        roots, own = given.roots.copy(), len(given.hosts)
-        scope = _newest(
-            self._scopes, tuple(map(id, roots)), _MOST_SCOPES, lambda: _Scope(Plan(self.habits))
-        )
+    def _request(self, given: Arguments, form: Form, scope: _Scope | None = None) -> _Request:
+        own, make = len(given.hosts), lambda: _Scope(Plan(self.habits))
+        scope = scope or _newest(self._scopes, tuple(map(id, given.roots)), _MOST_SCOPES, make)
         if scope.plan.slots:
             held = [given.tree(slot.holder.get(slot.key)) for slot in scope.plan.slots.values()]
             form = Container(tuple, None, (*form.children, *held))
@@ -181,7 +179,7 @@ class Compiler:
 
     def _encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Request:
         given = Arguments(self.habits)
-        return self._request(given, given.tree((args, kwargs), Role.ARGUMENT))
+        return self._request(given, given.call(args, kwargs))
 
     def _run(self, request: _Request, tried: dict[Program, int]) -> Any:
         """Return the result of a known program, if one fits. `tried` gets the guard that each one failed."""
@@ -194,7 +192,7 @@ class Compiler:
         ):
             return NotImplemented  # a run that most likely fails a guard is not worth its time
         for program in tuple(case.programs):
-            if program.escaped or not all(_may_fit(program, *miss) for miss in tried.items()):
+            if program.escaped or (tried and not all(_may_fit(program, *x) for x in tried.items())):
                 continue
             if (bound := program.bind(request.inputs, request.given)) is None:
                 continue

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import itertools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,6 +40,7 @@ from jtransforms.tensors.views import chain
 from jtransforms.tensors.views.kinds import offset_value
 from jtransforms.xla.fingerprints import Same
 
+_TEXT = frozenset({str})
 _SINGLETONS = {x: Static((type(x), x), x) for x in (None, True, False)}
 #: A list of this many tensors may still be a model's parameters, rather than a data set.
 _MOST_TENSORS = 4096
@@ -70,13 +71,13 @@ class Habits:
 class Encoder:
     """Collects what some data refers to. Aliased tensors share a storage's position."""
 
-    def __init__(self, known: Mapping[int, Any]) -> None:
+    def __init__(self, known: Mapping[int, Any], lazy: Collection[int] = ()) -> None:
         self.storages: dict[Storage, int] = {}
         self.values: list[Value] = []
         self.tensors: list[Tensor] = []
         #: The other things that have an identity and were taken apart.
         self.objects: list[Any] = []
-        self._known = known
+        self._known, self._lazy = known, lazy
         self._tensors_seen: dict[int, int] = {}
         self._seen: dict[int, Form] = {}
         self._region = state.region
@@ -116,9 +117,12 @@ class Encoder:
         if issubclass(kind, Tensor):
             parts, rest = node._parts()
             return Subclass(kind, rest, self.tree(parts))
-        if (form := self._special(node, role)) is not None:
-            return form
-        if kind is tuple or kind is list or (kind is dict and set(map(type, node)) <= {str}):
+        is_plain = kind is tuple or kind is list or (kind is dict and set(map(type, node)) <= _TEXT)
+        if not is_plain or role is Role.STATE or id(node) in self._lazy:
+            form = self._special(node, role)
+            if form is not None:
+                return form
+        if is_plain:
             context = tuple(node) if kind is dict else None
             return self._container(node, context, [*node.values()] if kind is dict else node, role)
         if issubclass(kind, tuple) or (
@@ -225,7 +229,7 @@ class Arguments(Encoder):
     """Encodes what a call is given."""
 
     def __init__(self, habits: Habits) -> None:
-        super().__init__(habits.known)
+        super().__init__(habits.known, habits.lazy)
         self._habits = habits
         #: The numbers, strings, NumPy arrays and lazy containers.
         self.hosts: list[Any] = []
@@ -234,14 +238,22 @@ class Arguments(Encoder):
         #: The objects that the function gets as they are.
         self.roots: list[Any] = []
 
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Form:
+        """Encode a call's arguments, as a pair."""
+        forms = self._container(args, None, args, Role.ARGUMENT)
+        return Container(
+            tuple, None, (forms, self.tree(kwargs, Role.ARGUMENT) if kwargs else _NO_KEYWORDS)
+        )
+
     def _special(self, node: Any, role: Role) -> Form:
         kind = type(node)
-        if kind is tuple and role is Role.ARGUMENT:
-            return None
+        if kind is int or kind is float or kind is str:
+            self.hosts.append(node)
+            return Host(kind, len(self.hosts) - 1)
         is_array = issubclass(kind, np.ndarray)
         if is_array and role is not Role.STATE:
             return self.tree(convert.from_host(node), role)
-        is_lazy = not (kind is int or kind is float or kind is str) and self._is_lazy(node, role)
+        is_lazy = self._is_lazy(node, role)
         if not (is_lazy or is_array or issubclass(kind, symbols.SCALARS)) or issubclass(
             kind, enum.Enum
         ):
@@ -296,6 +308,7 @@ class Arguments(Encoder):
         return Static(symbols.exact_key(node), node)
 
 
+_NO_KEYWORDS = Container(tuple, None, ())
 _DATA = (*objects.CONTAINERS, collections.abc.Mapping, types.SimpleNamespace)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import operator
+import sys
 import threading
 import types
 import weakref
@@ -109,7 +110,9 @@ class Heap:
         self, namespace: dict[str, Any], names: Iterable[str], attributes: Iterable[str]
     ) -> None:
         """Add the globals that some code names, and the attributes that it might take from a module."""
-        self._add_names(namespace, names, "")
+        module = sys.modules.get(namespace.get("__name__", ""))
+        if id(namespace) in self._names or getattr(module, "__dict__", None) is namespace:
+            self._add_names(namespace, names, "")  # any other may have been made for an `exec`
         self._attributes.update(attributes := set(attributes) - self._attributes)
         for module in self._modules:
             self._add_names(vars(module), attributes, module.__name__)
@@ -202,6 +205,7 @@ class Heap:
             if id(cell) not in self.reached and id(cell) not in self._known:
                 self.reached[id(cell)] = cell
                 self._add(Fields(cell, ["cell_contents"]), variable, cell)
+        self._names.setdefault(id(function.__globals__), set())
         fields = Fields(function, ["__code__", "__defaults__", "__kwdefaults__"])
         for holder in (fields, Holder(vars(function))):
             self._add(holder, function.__name__, function)
@@ -273,6 +277,8 @@ class Heap:
                 is_mixed = id(holder.target) in promoted and not all(is_fixed)
                 self._views.append(_Chosen(values, is_fixed) if is_mixed else values)
         self._expected = self._look()
+        #: Whether the getters are all that there is to compare, apart from empty containers.
+        self._is_flat = not (self._sized or self._tensors or self.arrays)
 
     def _look(self) -> tuple[list[Any], list[Any]]:
         """Return what may be compared by `==`, and what must be identical."""
@@ -287,6 +293,9 @@ class Heap:
     def holds(self, call: Any = None) -> bool:
         """Return whether the state is as the walk found it, apart from the promoted slots."""
         try:
+            now = map(operator.call, self._getters)
+            if self._is_flat and all(map(operator.is_, now, self._expected[1])):
+                return not any(self._empty)
             (plain, found), (expected_plain, expected) = self._look(), self._expected
         except (AttributeError, ValueError):  # a slot or a cell has been emptied
             return False

@@ -127,13 +127,11 @@ class Program:
             or self.executable.closed_over
             or any(capture.storage.trace != EAGER for capture in region.captures.values())
         )
-        forms = [*self.results, *self.writes.values()]
-        forms += [form for form in (self.fault, self._verdict) if form is not None]
-        #: Whether it sees only its explicit inputs, and each form is the position of an output.
-        self.is_self_contained = (
+        forms = [*self.results, *self.writes.values(), *[self.fault] * (self.fault is not None)]
+        #: Whether it only computes, and each form is the position of an output.
+        self.is_plain = (
             self.is_reusable
-            and not (region.captures or region.watched or self.tapes)
-            and not self.executable.has_callbacks
+            and not (self.tapes or self._retreat or self.executable.has_callbacks)
             and forms == sorted(self.exclusive)
         )
 
@@ -297,12 +295,14 @@ class Program:
             if not storages[position].owned:  # one copy now spares compiling a second program
                 given[place] = unshared(given[place])
         compiled = self.executable.compiled(tuple(self._donated.values()))
+        if self._retreat is None:
+            return atomic.completed(lambda outputs: compiled.into(outputs, given), store)
+        kept = self._retreat.kept
 
         def finish(outputs: list[Value]) -> R:
             try:
                 self._check_verdict(outputs)
             except Missed:
-                kept = self._retreat.kept if self._retreat else ()
                 for position, (output, _) in zip(self._donated, kept, strict=True):
                     storages[position].value, storages[position].owned = outputs[output], True
                 raise

@@ -9,7 +9,7 @@ from typing import Any
 from jtransforms.base import atomic
 from jtransforms.staging import objects
 from jtransforms.staging.decoding import Decoder
-from jtransforms.staging.encoding import Arguments, Habits, Role
+from jtransforms.staging.encoding import Arguments, Habits
 from jtransforms.staging.forms import Container, Form, Instance, Reference, ViewOf
 from jtransforms.staging.heap import Seen
 from jtransforms.staging.mirroring import mirrored
@@ -19,7 +19,7 @@ from jtransforms.tensors import convert, trees
 def run_uncompiled(func: Callable[..., Any], habits: Habits, args: Any, kwargs: Any) -> Any:
     """Return a function's result. A container is copied only if it holds something to convert."""
     given = Arguments(Habits(lazy=habits.lazy, is_foreign=habits.is_foreign))
-    form = mirrored(given.tree((args, kwargs), Role.ARGUMENT), given)
+    form = mirrored(given.call(args, kwargs), given)
     decoder = Decoder([], given.values)
     copies: dict[int, Any] = {}
     snapshots: list[tuple[Seen, objects.Holder]] = []

@@ -16,7 +16,7 @@ from jtransforms.core.errors import Uncompilable, api_boundary
 from jtransforms.core.state import state
 from jtransforms.core.tape import Backward
 from jtransforms.staging import calls, heap
-from jtransforms.staging.encoding import Arguments, Habits, Role
+from jtransforms.staging.encoding import Arguments, Habits
 from jtransforms.staging.inputs import Inputs
 from jtransforms.staging.packing import Packer, can_stage, components, unpack
 from jtransforms.staging.program import Program
@@ -65,7 +65,7 @@ def checkpoint(
     if not can_stage() or not any(isinstance(x, GradLevel) and x.records for x in state.levels):
         return function(*args, **kwargs)
     encoder = Arguments(Habits())
-    form = encoder.tree((args, kwargs), Role.ARGUMENT)
+    form = encoder.call(args, kwargs)
     inputs = Inputs(list(encoder.storages), encoder.values)
     try:
         program = atomic.within(

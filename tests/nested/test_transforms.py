@@ -4,7 +4,7 @@ import pytest
 
 import jtransforms as jt
 from jtransforms.nested.rows import capacity_for
-from support import assert_close, normal
+from support import assert_close, normal, traces
 
 F, nested = jt.nn.functional, jt.nested
 PARTS = [normal(n, 2, seed=i) for i, n in enumerate((3, 1, 3))]
@@ -102,15 +102,12 @@ def test_new_lengths_compile_few_programs():
 
 
 def test_programs_are_guarded_on_the_lengths_that_they_read():
-    traces = []
-
     @jt.jit
     def pad(x):
-        traces.append(None)
         return x[:, 1:].to_padded_tensor(0).shape[1]
 
     assert [pad(jagged(*lengths)) for lengths in [(3, 1), (2, 3), (1, 5)]] == [2, 2, 4]
-    assert len(traces) == 2
+    assert traces(pad) == 2
     first = jt.jit(lambda values, offsets: nested.nested_tensor_from_jagged(values, offsets)[0])
     assert [len(first(jt.ones(4), jt.tensor([0, n, 4]))) for n in (1, 3, 1)] == [1, 3, 1]
     with pytest.raises(RuntimeError, match="computed inside jit"):

@@ -140,11 +140,9 @@ def test_second_derivatives():
         lambda x: x[x[:, 0] > 0, [0]],
     ],
 )
-@pytest.mark.parametrize("transform", ["vmap", "jit"])
-def test_other_uses_name_the_alternative(use, transform):
-    argument = jt.tensor(BATCH if transform == "vmap" else BATCH[0])
+def test_other_uses_name_the_alternative(use):
     with pytest.raises(RuntimeError, match=r"depends on the (data|contents).*jt\.where"):
-        getattr(jt, transform)(use)(argument)
+        jt.vmap(use)(jt.tensor(BATCH))
 
 
 @pytest.mark.parametrize("value", [lambda x: x[x < 0], lambda x: jt.ones(3)])

@@ -22,7 +22,7 @@ def test_bincount_of_unknown_data_has_length_minlength(transform):
     with pytest.raises(RuntimeError, match="negative"):
         count(jt.tensor([1, -1]))
     with pytest.raises(RuntimeError, match="Pass a minlength"):
-        transform(jt.bincount)(jt.tensor([1, 1]))
+        jt.vmap(jt.bincount)(jt.tensor([[1, 1]]))
 
 
 def test_histc_puts_a_point_on_an_edge_in_the_bin_above():
