@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 
@@ -114,6 +114,54 @@ class GradLevel(DifferentiatingLevel):
             TensorWrapper(output, self, (node, index)) if has_derivative(output) else output
             for index, output in enumerate(outputs)
         )
+
+
+class Tape(GradLevel):
+    """The level of the tensors that require gradients.
+
+    `ROOT` lies below the stack, and never ends. A leaf that is made inside a transform belongs to a tape on
+    the stack, so that the transform sees its backward pass, and that tape ends with the transform.
+    """
+
+    kind = "autograd"
+    #: Whether any leaf was ever made on it. Until then, nothing needs to mind `ROOT`.
+    is_used = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.floor = state.levels[-1].floor if state.levels else 0
+
+
+ROOT = Tape()
+ROOT.serial, ROOT.depth, ROOT.alive = 0, -1, True
+
+
+def current_tape() -> Tape:
+    """Return the tape for a new leaf."""
+    levels, region = state.levels, state.region
+    is_own = (
+        bool(levels) and type(levels[-1]) is Tape and (region is None or region.depth < len(levels))
+    )
+    if is_own:
+        return cast(Tape, levels[-1])
+    if all(level.floor == 0 and type(level) is not Tape for level in levels) and (
+        region is None or region.keeps_leaves
+    ):
+        ROOT.is_used = True
+        return ROOT
+    tape = Tape()
+    tape.alive, state.levels = True, (*levels, tape)
+    return tape
+
+
+def live_levels() -> tuple[Level, ...]:
+    """Return the levels that a value may have, the lowest first."""
+    return (ROOT, *state.levels) if ROOT.is_used else state.levels
+
+
+def level_at(depth: int) -> Level:
+    """Return the live level with a depth."""
+    return ROOT if depth < 0 else state.levels[depth]
 
 
 class JvpLevel(DifferentiatingLevel):

@@ -111,6 +111,7 @@ def with_rule(rule: Rule, inputs: Values, outputs: Values, saved: Values) -> Val
         return _through_vmap(level, rule, inputs, outputs, saved)
     assert isinstance(level, DifferentiatingLevel)
     inputs, histories = zip(*map(level.unwrap, inputs), strict=True)
+    sources = [value.index if type(value) is Output else level.unwrap(value)[1] for value in saved]
     saved = [level.unwrap(value)[0] for value in saved]
     outputs = with_rule(rule, inputs, outputs, saved)
     wanted = tuple(entry is not None for entry in histories)
@@ -118,7 +119,7 @@ def with_rule(rule: Rule, inputs: Values, outputs: Values, saved: Values) -> Val
         return outputs
     saved = _resolved(saved, outputs)
     if isinstance(level, GradLevel):
-        node = Node(_Backward(rule, wanted), saved, histories, len(outputs))
+        node = Node(_Backward(rule, wanted), saved, histories, len(outputs), sources)
         return level.track(tuple(outputs), node)
     # The rule may have used a captured tensor that this level, or a later one, tracks.
     floor = level.serial

@@ -68,6 +68,15 @@ def detach(value: Value, chosen: Choice = every_level) -> Value:
     return level.join([detach(part, chosen) for part in parts], tag)
 
 
+def with_edge(value: Value, level: GradLevel, edge: Any) -> Value:
+    """Let a level track a value, beneath the wrappers of any later levels."""
+    value = shed(value)
+    if not isinstance(value, Wrapper) or value.level.serial < level.serial:
+        return TensorWrapper(value, level, edge)
+    (inner, *others), (outer, tag) = value.tree_flatten()
+    return outer.join([with_edge(inner, level, edge), *others], tag)
+
+
 def copy_of(value: Value) -> Value:
     """Return the result of an operation that changes nothing, which `no_grad` still affects."""
     return detach(value, silenced_levels) if is_silenced() else value

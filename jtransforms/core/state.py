@@ -30,6 +30,8 @@ class Level:
     def __init__(self) -> None:
         #: Unique, and greater than that of every enclosing level.
         self.serial = next(_serials)
+        #: A storage that was made under an earlier level than this may not hold its values.
+        self.floor = self.serial
         #: The position in the stack. Cached programs name a level by it.
         self.depth = len(state.levels)
         self.alive = False
@@ -46,8 +48,8 @@ class Level:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        end_levels(self.depth)
         self.alive = False
-        state.levels = state.levels[: self.depth]
         self.admitted.clear()
         self.pinned.clear()
 
@@ -101,6 +103,13 @@ state = State()
 
 #: The fields of `state`, JAX's 64-bit mode and trace, and whether this thread holds the lock.
 Snapshot: TypeAlias = tuple[dict[str, Any], Any, Any, bool]
+
+
+def end_levels(depth: int) -> None:
+    """Leave so many levels running. A tape has no exit of its own, and ends with what encloses it."""
+    for level in state.levels[depth:]:
+        level.alive = False
+    state.levels = state.levels[:depth]
 
 
 def settings() -> tuple[Any, ...]:

@@ -115,9 +115,8 @@ class Update:
         target = self.target
         operands = [access.value_of(operand) for operand in self.operands]
         storage = access.locate(target)
-        is_whole = (
-            not target._chain and target._gate is None and not writing.is_conditional(storage)
-        )
+        is_open = target._gate is None or target._gate.is_idle
+        is_whole = not target._chain and is_open and not writing.is_conditional(storage)
         if is_whole and all(map(is_concrete, (storage.value, *operands))) and not is_tracing():
             storage.check_writable(name, target._layout)
             kernel = self.op.compiled(self.static, donate=storage.can_donate)

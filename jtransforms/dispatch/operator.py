@@ -74,6 +74,8 @@ class Operator:
                 kwargs["dtype"] = out.dtype
             result = self.run(args, kwargs)
             return result if out is None else _write_out(self.name, result, out)
+        if kwargs.get("requires_grad") and "inplace" not in self.tags:
+            return self.run(args, kwargs | {"requires_grad": False}).requires_grad_()
         subclasses = subclasses_among((*args, *kwargs.values()))
         for subclass in subclasses:
             if (result := subclass._intercept(self, args, kwargs)) is not NotImplemented:

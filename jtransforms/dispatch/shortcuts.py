@@ -53,9 +53,8 @@ def describe(
             if (
                 storage.moved
                 or storage.region
-                or argument._gate
-                or argument.__dict__
                 or isinstance(value, _NOT_CONCRETE)
+                or (argument._gate is not None and not argument._gate.is_idle)
             ):
                 return False
             tensors.append(argument)
@@ -156,7 +155,12 @@ def _learn(
     log: list[Any], given: list[Value], uses: int, result: Any, is_in_place: bool
 ) -> _Shortcut | None:
     """Return the shortcut for a call that ran one kernel, and used its tensors for nothing else."""
-    if len(log) != 1 or type(result) is not Tensor or result._chain:
+    if (
+        len(log) != 1
+        or type(result) is not Tensor
+        or result._chain
+        or (result._gate and not is_in_place)
+    ):
         return None
     kernel, operands, output = log[0]
     pool, taken = list(map(id, given)), list(map(id, operands))

@@ -12,7 +12,7 @@ from jtransforms.core import history
 from jtransforms.core.primitive import unshared
 from jtransforms.core.state import state
 from jtransforms.dispatch.operator import attach
-from jtransforms.tensors import access, trees
+from jtransforms.tensors import access, leaves, trees
 from jtransforms.tensors.pytree import pending_leaf
 from jtransforms.tensors.storage import Gate, Storage
 from jtransforms.tensors.tensor import Tensor, handle
@@ -33,6 +33,9 @@ def _copy(input: Tensor) -> Tensor:
     if (result := _by_parts(input, copy.copy)) is None:
         result = input[...]
         result._base = input._base
+        if leaves.own_leaf(input) is not None:
+            result = input.detach().requires_grad_()
+        vars(result).update(vars(input))
     return result
 
 
@@ -59,7 +62,13 @@ def _deepcopy(input: Tensor, memo: dict[Any, Any]) -> Tensor:
 
     if gate is not None:
         gate = Gate(twin(gate.history), gate.reverse_only)
-    return handle(twin(input._storage), layout, input._chain, gate, None, trace_state())
+    result = memo[id(input)] = handle(
+        twin(input._storage), layout, input._chain, gate, None, trace_state()
+    )
+    vars(result).update(
+        {k: copy.deepcopy(x, memo) for k, x in vars(input).items() if k != leaves.HOOKS}
+    )
+    return result if leaves.own_leaf(input) is None else result.requires_grad_()
 
 
 attach("__copy__", _copy)

@@ -15,8 +15,9 @@ from jtransforms.base import dtypes
 from jtransforms.base.dtypes import DType
 from jtransforms.base.types import Shape
 from jtransforms.core import checks, history
+from jtransforms.core.autodiff import ROOT
 from jtransforms.dispatch.operator import attach
-from jtransforms.tensors import access, convert, viewing
+from jtransforms.tensors import access, convert, leaves, viewing
 from jtransforms.tensors.layout import Layout
 from jtransforms.tensors.pytree import refuse_live
 from jtransforms.tensors.storage import Storage
@@ -90,7 +91,7 @@ def _reduce(input: Tensor) -> tuple[Any, ...]:
         raise TypeError(f"cannot pickle a {type(input).__name__}. Pickle dense tensors instead.")
     storage, layout = access.locate(input), input._layout
     base = access.read(handle(input._storage, storage.layout, gate=input._gate))
-    if layout.mapped or history.is_tracked(base):
+    if layout.mapped or history.is_tracked(base, lambda level: level is not ROOT):
         refuse_live("Pickling", _WAY_OUT)
     if not layout.strided:
         raise RuntimeError(
@@ -101,7 +102,15 @@ def _reduce(input: Tensor) -> tuple[Any, ...]:
     if not isinstance(offset, int):
         offset = int(checks.to_host(offset, "Pickling", _WAY_OUT))
     view = layout.dtype.name, layout.shape, layout.strides, offset, layout.conj, layout.neg
-    return rebuild_tensor, (FORMAT_VERSION, storage, *view)
+    attributes = {k: x for k, x in vars(input).items() if k not in ("grad", leaves.HOOKS)}
+    if leaves.requires_grad(input):
+        attributes["requires_grad"] = True
+    # Given as slots, the attributes are set one by one, which also goes through properties.
+    return (
+        rebuild_tensor,
+        (FORMAT_VERSION, storage, *view),
+        (None, attributes) if attributes else None,
+    )
 
 
 attach("__reduce__", _reduce)

@@ -125,12 +125,12 @@ def nested_tensor(
     As with `jt.tensor`, the copy is a constant to `grad`. `as_nested_tensor` keeps derivatives.
     """
     name = "nested_tensor"
-    if requires_grad:
-        raise RuntimeError(f"{name}: {devices.NO_AUTOGRAD}")
     if pin_memory:
         raise NotImplementedError(f"{name}: XLA owns the memory, so it cannot be pinned")
     parts = [viewing.detached(part) for part in _components(name, tensor_list, dtype)]
-    return _from_list(name, parts, dtype, device, wants_jagged(name, layout))
+    made = _from_list(name, parts, dtype, device, wants_jagged(name, layout))
+    made._buffer.requires_grad_(requires_grad)
+    return made
 
 
 @api_boundary

@@ -180,8 +180,8 @@ def _where(call: Call) -> Any:
 
 
 @handles("is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "element_size")
-@handles("Tensor.device", "Tensor.is_cuda", "Tensor.is_cpu", "Tensor.itemsize", "Tensor.grad")
-@handles("Tensor.requires_grad", "Tensor.is_sparse", "result_type", "backward")
+@handles("Tensor.device", "Tensor.is_cuda", "Tensor.is_cpu", "Tensor.itemsize")
+@handles("Tensor.requires_grad", "Tensor.is_leaf", "Tensor.is_sparse", "result_type")
 @handles("new_full", "new_zeros", "new_ones", "new_empty", "new_tensor")
 def _on_metadata(call: Call) -> Any:
     return call.converted(lambda x: x._buffer if isinstance(x, NestedTensor) else x).run()

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from jtransforms.base.types import Value
-from jtransforms.core.autodiff import GradLevel, JvpLevel
+from jtransforms.core.autodiff import GradLevel, JvpLevel, live_levels
 from jtransforms.core.batching import VmapLevel
+from jtransforms.core.primitive import shed
 from jtransforms.core.provenance import run_noted
-from jtransforms.core.state import Level, state
+from jtransforms.core.state import Level
 from jtransforms.core.tape import Edge, Node
 from jtransforms.staging import bodies
 from jtransforms.staging.bodies import Context, Retrace, Values, present
@@ -35,9 +36,9 @@ def branch(predicate: Value, body: Branch) -> Values:
         def side(index: int) -> Values:
             result, after = context.run(functools.partial(body, index), effects)
             context.is_stale &= index == 1  # what the first side shows, the second can still heed
-            return result | after
+            return {key: shed(value) for key, value in result.items()} | after
 
-        return _peel(context, predicate, state.levels, side)
+        return _peel(context, predicate, live_levels(), side)
 
     result = context.solve(attempt)
     context.commit(result)
@@ -105,17 +106,24 @@ def _recorded(
     sides: list[_Side] = []
     saved: list[Value] = []
     inputs: list[Edge] = []
+    #: The key of each saved value that is an output of its side's template too, by position.
+    histories: dict[int, Hashable] = {}
 
     def lowered(side: int) -> Values:
         start = Node()
         result, edges = bodies.split_histories(level, body(side))
-        template, kept, sources = export(list(edges.values()), start)
+        template, kept, sources = export(list(edges.values()), start, level)
         inner = {
             ("saved", level, len(saved) + i): v
             for i, v in enumerate(kept)
             if not context.is_invariant(v)
         }
-        sides.append(_Side(template, list(edges), len(saved), len(inputs)))
+        own = template.sources or ()
+        residuals = {
+            len(saved) + i: (level, len(saved) + i) for i, at in enumerate(own) if at is not None
+        }
+        histories.update(residuals)
+        sides.append(_Side(template, [*edges, *residuals.values()], len(saved), len(inputs)))
         saved.extend(kept)
         inputs.extend(sources)
         return result | inner
@@ -124,6 +132,10 @@ def _recorded(
     saved = [result.pop(("saved", level, i), value) for i, value in enumerate(saved)]
     tracked = list(dict.fromkeys(sides[0].outputs + sides[1].outputs))
     node = Node(_Backward(sides, tracked, len(inputs)), (*saved, predicate), inputs, len(tracked))
+    if all(side.template.sources is not None for side in sides):
+        node.sources = [
+            tracked.index(histories[i]) if i in histories else None for i in range(len(saved) + 1)
+        ]
     return bodies.join_histories(level, result, {key: (node, i) for i, key in enumerate(tracked)})
 
 

@@ -23,7 +23,7 @@ from jtransforms.staging.inputs import Inputs
 from jtransforms.staging.objects import Holder, Slot
 from jtransforms.staging.program import Program
 from jtransforms.staging.watching import Watcher
-from jtransforms.tensors import access, symbols, viewing
+from jtransforms.tensors import access, leaves, symbols, viewing
 from jtransforms.tensors.layout import Layout, overlaps_itself, preserved_strides
 from jtransforms.tensors.storage import Storage
 from jtransforms.tensors.symbols import Script
@@ -84,7 +84,7 @@ def _compact_lone_views(tensors: list[Tensor]) -> None:
     users = collections.Counter(map(access.locate, tensors))
     for tensor in tensors:
         storage, layout = access.locate(tensor), tensor._layout
-        is_view = tensor._chain or tensor._gate is not None
+        is_view = (tensor._chain or tensor._gate is not None) and leaves.own_leaf(tensor) is None
         is_lone = users[storage] == 1 and not storage.external and storage is tensor._storage
         if is_view and is_lone and not overlaps_itself(layout.shape, layout.strides):
             viewing.rebind("jit", tensor, wrap(access.read(tensor), preserved_strides(layout)))
@@ -317,6 +317,8 @@ def _successor(storage: Storage) -> Storage:
 
 def call(program: Program, bound: Call, **options: Any) -> Any:
     """Run a program from `trace`, with its effects on the arguments and the heap. See `Program.run`."""
+    for lineage in bound.arguments.lineages:
+        lineage.bypass()
     for position, _ in program.notes.rebound:
         viewing.check_rebindable(program.name, bound.arguments.tensors[position])
     return program.run(bound, functools.partial(_finish, program, bound, []), **options)
@@ -356,5 +358,8 @@ def _finish(program: Program, bound: Call, done: list[Any], results: list[Value]
     for position, successor in effects.grown:
         viewing.forward_storage(decoder.storages[position], decoder.storages[successor])
     for position, form in effects.rebound:
-        viewing.rebind(program.name, given.tensors[position], decoder.view(form))
+        tensor, source = given.tensors[position], decoder.view(form)
+        viewing.rebind(program.name, tensor, source)._gate = source._gate
+        if (leaf := leaves.own_leaf(source)) is not None:
+            leaves.give_leaf(tensor, leaf)
     return result

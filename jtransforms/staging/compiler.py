@@ -145,6 +145,8 @@ class Compiler:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = Arguments(self.habits)
         form = given.call(args, kwargs)
+        if given.lineages and any(x.is_hooked for view in given.lineages for x in view.ancestry()):
+            return run_uncompiled(self.func, self.habits, args, kwargs)
         tried: dict[Program, int] = {}
         scope = self._scopes.get(tuple(map(id, given.roots)))
         if scope is not None and not scope.plan.slots:

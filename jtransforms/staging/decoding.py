@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -117,7 +118,13 @@ class Decoder:
             gate = Gate(self.storages[form.gate[0]], form.gate[1])
         layout = Layout(form.shape, form.strides, form.dtype, offset, shifts, levels, *form.flags)
         base = self._base(storage) if form.has_base else None
-        return handle(storage, layout, steps, gate, base, trace_state())
+        tensor = handle(storage, layout, steps, gate, base, trace_state())
+        if form.leaf is not None and gate is not None and self.values[form.leaf[0]] is not None:
+            leaf = self.values[form.leaf[0]].history[0]
+            tensor._gate = gate._replace(leaf=leaf)
+            if form.leaf[1] and leaf.owner() is None:
+                leaf.owner = weakref.ref(tensor)
+        return tensor
 
     def _base(self, storage: Storage) -> Tensor:
         for tensor in self.tensors:

@@ -34,6 +34,9 @@ def _key(
 ) -> Any:
     key = [settings(), not kwargs]
     is_simple = describe((args, kwargs) if kwargs else args, key, tensors, given)
+    for tensor in tensors:
+        if tensor._gate is not None or tensor.__dict__:
+            return None
     return tuple(key) if is_simple else None
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from jtransforms.base import dtypes
 from jtransforms.base.types import Value
+from jtransforms.core.autodiff import TensorWrapper
 from jtransforms.core.errors import Uncompilable
 from jtransforms.core.state import state
 from jtransforms.staging import objects
@@ -34,6 +35,7 @@ from jtransforms.staging.forms import (
 from jtransforms.staging.heap import Heap
 from jtransforms.staging.objects import Holder, traits
 from jtransforms.tensors import access, convert, symbols, trees, viewing
+from jtransforms.tensors.lineage import Lineage
 from jtransforms.tensors.storage import Storage
 from jtransforms.tensors.tensor import Tensor
 from jtransforms.tensors.views import chain
@@ -78,6 +80,7 @@ class Encoder:
         #: The other things that have an identity and were taken apart.
         self.objects: list[Any] = []
         self._known, self._lazy = known, lazy
+        self.lineages: list[Lineage] = []
         self._tensors_seen: dict[int, int] = {}
         self._seen: dict[int, Form] = {}
         self._region = state.region
@@ -222,7 +225,13 @@ class Encoder:
         geometry = layout.shape, layout.strides, layout.dtype, None if is_placed else layout.offset
         structure = chain.structure_of(tensor._chain)
         has_base = tensor._base is not None
-        return ViewOf(position, gating, structure, first, *geometry, mapped, flags, has_base)
+        leaf = None
+        if gate is not None and gate.leaf is not None and gate.leaf.level.alive:
+            leaf = len(self.values), gate.leaf.owner() is tensor
+            self.values.append(TensorWrapper(None, gate.leaf.level, (gate.leaf, 0)))
+        if tensor._lineage is not None:
+            self.lineages.append(tensor._lineage)
+        return ViewOf(position, gating, structure, first, *geometry, mapped, flags, has_base, leaf)
 
 
 class Arguments(Encoder):

@@ -96,3 +96,5 @@ class ViewOf(NamedTuple):
     #: The layout's `conj`, `neg`, `strided` and `spread`.
     flags: tuple[Any, ...]
     has_base: bool
+    #: The position among the run-time values of its leaf's edge, and whether it is that leaf itself.
+    leaf: tuple[int, bool] | None = None

@@ -14,9 +14,9 @@ from jtransforms.base import dtypes
 from jtransforms.base.types import Value
 from jtransforms.core import frames, provenance, values
 from jtransforms.core.errors import Uncompilable
-from jtransforms.core.primitive import Primitive
+from jtransforms.core.primitive import Primitive, innermost
 from jtransforms.core.state import settings, state
-from jtransforms.core.tape import Edge, Node
+from jtransforms.core.tape import Edge, Leaf, Node
 from jtransforms.staging.assumptions import (
     Assumption,
     Call,
@@ -85,7 +85,7 @@ class Inputs:
 
 
 def _type_of(value: Value) -> Any:
-    if not hasattr(value, "shape"):
+    if not hasattr(innermost(value), "shape"):
         return type(value)
     return value.shape, value.dtype, getattr(value, "weak_type", False)
 
@@ -96,6 +96,7 @@ class Tracing(Region):
     def __init__(self, name: str, inputs: Inputs, checks: bool) -> None:
         super().__init__(name, checks)
         self.inputs = inputs
+        self.keeps_leaves = self.parent is None or self.parent.keeps_leaves
         self.packer = inputs.packer.copy()
         self.leaves: list[Value] = []
         self.edges: dict[int, list[Edge]] = {}
@@ -125,6 +126,9 @@ class Tracing(Region):
             *self._facts,
             *(StartsAt(at, self.starts[inner]) for at, inner in inners if inner in self.starts),
         ]
+
+    def outside_nodes(self) -> Collection[Node]:
+        return {node for edges in self.edges.values() for node, _ in edges}
 
     def can_assume(self) -> bool:
         return self.hopeless is not None and not self.is_guest and trace_state() == self.trace
@@ -196,5 +200,6 @@ class Tracing(Region):
                 self.leaves.append(provenance.standing_for(placeholder, leaf))
         for depth, edges in self.packer.edges.items():
             twins = self.edges.setdefault(depth, [])
-            twins += [(Node(), 0) for _ in edges[len(twins) :]]
+            for node, _ in edges[len(twins) :]:
+                twins.append((Leaf(node.level) if type(node) is Leaf else Node(), 0))
         return unpack(form, self.leaves, self.edges)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -11,10 +12,12 @@ import jax.numpy as jnp
 
 from jtransforms.base.types import Spec, Value
 from jtransforms.core import values
-from jtransforms.core.autodiff import GradLevel, JvpLevel
+from jtransforms.core.autodiff import GradLevel, JvpLevel, Tape, live_levels
 from jtransforms.core.batching import VmapLevel
+from jtransforms.core.checks import Undecided
+from jtransforms.core.primitive import Primitive, shed
 from jtransforms.core.provenance import run_noted
-from jtransforms.core.state import Level, state
+from jtransforms.core.state import Level
 from jtransforms.core.tape import Edge, Node
 from jtransforms.staging import bodies
 from jtransforms.staging.bodies import FAULT, Context, Retrace, Values, present
@@ -26,6 +29,8 @@ Body: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]
 
 #: The carried key that keeps a loop without a length going, while it holds for any example.
 GO = "go"
+
+_part_p = Primitive("part", lambda x, *, count: x / count, linear=True)
 
 
 @dataclass(frozen=True)
@@ -42,15 +47,16 @@ def loop(
     name: str, schedule: Schedule, body: Body, carry: Values, xs: Values
 ) -> tuple[Values, Values]:
     """Run a body, which may write to outside tensors, over the leading dimension of `xs`."""
-    context = Context(name, schedule.hoists and any(level.has_tape for level in state.levels))
+    context = Context(name, schedule.hoists and any(level.has_tape for level in live_levels()))
     context.note_invariant([*carry.values(), *xs.values()])
-    peeler = _Peeler(context, schedule)
+    peeler, levels = _Peeler(context, schedule), live_levels()
 
     def step(carried: Values, x: Values) -> tuple[Values, Values]:
         (after, y), effects = context.run(lambda: body(carried, x), carried)
+        after, y = ({key: shed(value) for key, value in items.items()} for items in (after, y))
         return after | effects, y
 
-    final, ys = context.solve(lambda effects: peeler.peel(state.levels, step, carry | effects, xs))
+    final, ys = context.solve(lambda effects: peeler.peel(levels, step, carry | effects, xs))
     context.commit(final)
     return final, ys
 
@@ -164,12 +170,16 @@ class _Peeler:
                 bodies.split_histories(level, d) for d in (after, y)
             )
             self._grow(tracked, after_edges)
+            if after_edges and self.schedule.length is None and type(level) is Tape:
+                raise Undecided("while_loop keeps no graph for .backward()")
             if after_edges and self.schedule.length is None:
                 raise RuntimeError(
                     "while_loop: reverse mode (grad, vjp, jacrev) cannot go back through a loop whose "
                     "length depends on the data. Use scan with a fixed number of steps, or jvp."
                 )
-            template, saved, inputs = export([*after_edges.values(), *y_edges.values()], start)
+            template, saved, inputs = export(
+                [*after_edges.values(), *y_edges.values()], start, level
+            )
             roles: dict[Edge, Any] = {edge: ("carry", key) for key, edge in carried.items()}
             roles |= {edge: ("x", key) for key, edge in sliced.items()}
             varying = [not self.context.is_invariant(value) for value in saved]
@@ -187,8 +197,10 @@ class _Peeler:
         for (role, key), edge in zip(backward.sources, inputs, strict=True):
             if role != "carry":
                 edges.append(x_edges[key] if role == "x" else edge)
-        node = Node(backward, tuple(saved), edges, len(backward.carried) + len(backward.stacked))
-        outputs = iter([(node, index) for index in range(node.output_count)])
+        count, own = len(backward.carried) + len(backward.stacked), backward.template.sources
+        node = Node(backward, tuple(saved), edges, count + len(backward.residuals()))
+        outputs, extra = ((node, index) for index in range(count)), itertools.count(count)
+        node.sources = own and [None if at is None else next(extra) for at in own]
         return (
             bodies.join_histories(level, final, {key: next(outputs) for key in backward.carried}),
             bodies.join_histories(level, ys, {key: next(outputs) for key in backward.stacked}),
@@ -210,15 +222,27 @@ class _Backward:
     produced: list[Hashable]
     stacked: list[Hashable]
 
+    def residuals(self) -> list[int]:
+        """Return the positions of the saved values that are outputs of the template too."""
+        return [i for i, at in enumerate(self.template.sources or ()) if at is not None]
+
     def __call__(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> list[Value]:
         names = [("carry", key) for key in self.carried] + [("y", key) for key in self.stacked]
-        given = present(dict(zip(names, cotangents, strict=True)))
+        residuals = [("saved", i) for i in self.residuals()]
+        given = present(dict(zip(names + residuals, cotangents, strict=True)))
+        # All steps share an invariant value, so each gets an equal part of its cotangent.
+        shared = {
+            name: _part_p(given.pop(name), count=self.schedule.length)
+            for name in residuals
+            if name in given and not self.varying[name[1]]
+        }
         carry = {name: given.pop(name) for name in names[: len(self.carried)] if name in given}
         xs = given | {i: value for i, value in enumerate(saved) if self.varying[i]}
 
         def step(before: Values, x: Values) -> tuple[Values, Values]:
             seeds = [before.get(("carry", key)) for key in self.produced]
             seeds += [x.get(("y", key)) for key in self.stacked]
+            seeds += [x.get(name, shared.get(name)) for name in residuals]
             pulled = self.template.pull([x.get(i, value) for i, value in enumerate(saved)], seeds)
             after, y = {}, {}
             for source, cotangent in zip(self.sources, pulled, strict=True):

@@ -7,9 +7,10 @@ from types import NoneType
 from typing import Any, NamedTuple, TypeAlias
 
 from jtransforms.base.types import Value
+from jtransforms.core.autodiff import level_at
 from jtransforms.core.primitive import Wrapper, shed
 from jtransforms.core.state import state
-from jtransforms.core.tape import Edge
+from jtransforms.core.tape import Edge, Leaf
 
 
 class Wrapped(NamedTuple):
@@ -19,6 +20,7 @@ class Wrapped(NamedTuple):
     parts: tuple[Form, ...]
     #: The wrapper's own tag, but for an edge its index.
     tag: Any
+    is_leaf: bool = False
 
 
 #: `None`, a leaf's index, or `Wrapped`.
@@ -28,11 +30,12 @@ Form: TypeAlias = Any
 class Packer:
     """Collects the arrays inside values, and their edges at each reverse-mode level."""
 
-    __slots__ = ("edges", "leaves")
+    __slots__ = ("_leaves", "edges", "leaves")
 
     def __init__(self, leaves: Sequence[Value] = ()) -> None:
         self.leaves = list(leaves)
         self.edges: dict[int, list[Edge]] = {}
+        self._leaves: dict[Edge, int] = {}
 
     def pack(self, value: Value) -> Form:
         """Take in a value, and return its form."""
@@ -48,6 +51,11 @@ class Packer:
         if not level.has_tape:
             return Wrapped(level.depth, forms, tag)
         edges = self.edges.setdefault(level.depth, [])
+        if type(tag[0]) is Leaf:  # which must have one twin, however many views of it there are
+            if tag not in self._leaves:
+                self._leaves[tag] = len(edges)
+                edges.append(tag)
+            return Wrapped(level.depth, forms, self._leaves[tag], True)
         edges.append(tag)
         return Wrapped(level.depth, forms, len(edges) - 1)
 
@@ -62,6 +70,7 @@ class Packer:
         """Return a packer that continues from here on its own."""
         other = Packer(self.leaves)
         other.edges = {depth: edges.copy() for depth, edges in self.edges.items()}
+        other._leaves = self._leaves.copy()
         return other
 
 
@@ -69,7 +78,7 @@ def unpack(form: Form, leaves: Sequence[Value], edges: Mapping[int, Sequence[Edg
     """Rebuild a value under the levels that are live now."""
     if type(form) is not Wrapped:
         return None if form is None else leaves[form]
-    level = state.levels[form.depth]
+    level = level_at(form.depth)
     parts = [unpack(part, leaves, edges) for part in form.parts]
     return level.join(parts, edges[form.depth][form.tag] if level.has_tape else form.tag)
 

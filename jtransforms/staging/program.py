@@ -19,10 +19,11 @@ from jax.extend.core import take_current_trace
 from jtransforms.base import atomic
 from jtransforms.base.types import Value
 from jtransforms.core import conditions, provenance
+from jtransforms.core.autodiff import ROOT, level_at
 from jtransforms.core.donation import is_large
 from jtransforms.core.primitive import is_concrete, unshared
 from jtransforms.core.state import state
-from jtransforms.core.tape import Backward, Edge, Node
+from jtransforms.core.tape import Backward, Edge, Leaf, Node
 from jtransforms.staging import regions
 from jtransforms.staging.assumptions import Call
 from jtransforms.staging.executable import Executable, Retreat
@@ -48,13 +49,14 @@ class Missed(Exception):
 
 
 @dataclass
-class Tape:
+class Recorded:
     """What one reverse-mode level recorded in a program."""
 
     template: Template
     saved: list[Form]
-    #: Each input as a position among the program's edges, or as an edge that was closed over.
-    inputs: list[int | Edge]
+    #: Each input as a position among the program's edges, as an edge that was closed over, or as `None`
+    #: for a leaf that each call makes anew.
+    inputs: list[int | Edge | None]
     programs: dict[Hashable, Program] = field(default_factory=dict)
 
     def backward(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> Sequence[Value]:
@@ -120,7 +122,10 @@ class Program:
         #: Tensors that the trace made and kept. The program holds their first contents, so it is
         #: stale once there are any: a new trace will capture them.
         self.escaped = region.escaped
-        closes_over_edges = any(type(x) is not int for t in self.tapes.values() for x in t.inputs)
+        closed = [x for tape in self.tapes.values() for x in tape.inputs if type(x) is tuple]
+        closes_over_edges = any(
+            type(node) is not Leaf or node.level is not ROOT for node, _ in closed
+        )
         #: False if the program holds something that ends with this call.
         self.is_reusable = not (
             closes_over_edges
@@ -145,14 +150,14 @@ class Program:
             if inner.version and inner.moved is None
         }
         held = len(out.leaves)
-        self.tapes: dict[int, Tape] = {}
-        for depth in reversed(range(len(state.levels))):  # saved values add edges further down
+        self.tapes: dict[int, Recorded] = {}
+        for depth in reversed(range(-1, len(state.levels))):  # saved values add edges further down
             if depth in out.edges:
-                template, saved, edges = export(out.edges[depth], start)
+                template, saved, edges = export(out.edges[depth], start, level_at(depth))
                 own = {edge: position for position, edge in enumerate(region.edges.get(depth, ()))}
-                sources = [own.get(edge, edge) for edge in edges]
+                sources = [own.get(x, x if x[0].serial < start.serial else None) for x in edges]
                 self.tapes = {
-                    depth: Tape(template, list(map(out.pack, saved)), sources)
+                    depth: Recorded(template, list(map(out.pack, saved)), sources)
                 } | self.tapes
         self._verdict = out.pack(region.verdict())
         self.fault = out.pack(region.fault if self._verdict is None else None)
@@ -255,9 +260,23 @@ class Program:
                 saved = tuple(unpack(form, leaves, recorded) for form in tape.saved)
             else:
                 backward, saved = node_for(depth)
-            inputs = [edges[depth][x] if isinstance(x, int) else x for x in tape.inputs]
-            node = Node(backward, saved, inputs, len(tape.template.outputs))
-            recorded[depth] = [(node, output) for output in range(node.output_count)]
+            template, level = tape.template, level_at(depth)
+            inputs = [
+                edges[depth][x] if isinstance(x, int) else x or (Leaf(level), 0)
+                for x in tape.inputs
+            ]
+            node = Node(
+                backward,
+                saved,
+                inputs,
+                len(template.outputs),
+                None if node_for else template.sources,
+            )
+            # An input that comes out as it is keeps its edge, so a leaf stays a leaf.
+            recorded[depth] = [
+                inputs[place[0]] if place and place[0] < len(inputs) else (node, output)
+                for output, place in enumerate(template.outputs)
+            ]
         return recorded
 
     def run(
@@ -330,9 +349,10 @@ class Program:
 
         def store(outputs: list[Value]) -> None:
             leaves = self.leaves_after(given, outputs)
+            edges = self.record(leaves, bound.packer.edges, node_for=node_for) if self.tapes else {}
             for storage, form in zip(written, self.writes.values(), strict=True):
-                storage.replace(unpack(form, leaves, {}), owned=form in self.exclusive)
-            ending[:] = [(leaves, {})]
+                storage.replace(unpack(form, leaves, edges), owned=form in self.exclusive)
+            ending[:] = [(leaves, edges)]
 
         if is_alone:
             return self.execute(storages, given, store)

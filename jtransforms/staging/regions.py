@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -12,7 +12,8 @@ from jtransforms.base import atomic
 from jtransforms.base.types import Value
 from jtransforms.core import checks, provenance
 from jtransforms.core.primitive import Primitive, Wrapper, is_concrete
-from jtransforms.core.state import state
+from jtransforms.core.state import end_levels, state
+from jtransforms.core.tape import Node
 from jtransforms.tensors import access
 from jtransforms.tensors.storage import Storage, all_or_none
 from jtransforms.xla.compile import Compiled
@@ -26,6 +27,8 @@ class Region:
     is_body = False
     #: Whether its writes are dropped, since the function will run again.
     is_rehearsal = False
+    #: Whether a leaf that is made in it can outlive it.
+    keeps_leaves = False
     #: Why the trace cannot stand, in case the function has swallowed that.
     refusal: BaseException | None = None
     #: The Python state that the function reaches, if that is followed.
@@ -61,6 +64,7 @@ class Region:
 
     def __exit__(self, *exception: object) -> None:
         self.finished = True
+        end_levels(self.depth)
         while self.cleanups:
             self.cleanups[-1]()
             self.cleanups.pop()
@@ -114,6 +118,10 @@ class Region:
     def assume_contents(self, array: Value, need: str, way_out: str) -> Value:
         """Return what a traced array holds in the call at hand, or `None` unless `can_assume`."""
         return None
+
+    def outside_nodes(self) -> Collection[Node]:
+        """Return the nodes that stand for parts of a tape outside the region."""
+        return ()
 
     def written(self) -> list[Storage]:
         """Return the outside storages whose stand-ins were written to."""

@@ -78,7 +78,8 @@ def peek(tensor: Tensor) -> Value:
     for level in state.levels:
         if storage in level.pinned:
             level.reached.setdefault(storage, []).append(tensor._layout)
-    value = _replayed(tensor, storage) if tensor._chain or tensor._gate else contents(storage)
+    is_whole = not (tensor._chain or tensor._gate or tensor._lineage)
+    value = contents(storage) if is_whole else _replayed(tensor, storage)
     condition = state.condition
     if condition is None or condition is storage.condition or not is_differentiated(value):
         return value
@@ -92,8 +93,21 @@ def is_differentiated(value: Value) -> bool:
     return test(value, history.reverse_levels)
 
 
+def _whole(gate: Gate | None, storage: Storage) -> Value:
+    value = through(gate, contents(storage))
+    if gate is None or (leaf := gate.leaf) is None or not leaf.level.alive:
+        return value
+    return history.with_edge(value, leaf.level, (leaf, 0))
+
+
 def _replayed(tensor: Tensor, storage: Storage) -> Value:
-    value, chain = through(tensor._gate, contents(storage)), tensor._chain
+    if (lineage := tensor._lineage) is not None and not history.is_silenced():
+        is_current = lineage.source is contents(storage)
+        if is_current and (lineage.value is not None or lineage.region is state.region):
+            return lineage.read(lambda: _whole(tensor._gate, storage))
+        if storage is not tensor._storage:
+            lineage.bypass()
+    value, chain = _whole(tensor._gate, storage), tensor._chain
     if not chain:
         return value
     layout = tensor._layout

@@ -21,11 +21,6 @@ from jtransforms.xla import meshes
 from jtransforms.xla.compile import Compiled
 from jtransforms.xla.tracing import is_tracing, x64
 
-NO_AUTOGRAD = (
-    "there is no .backward() or requires_grad here. Write the computation as a function and "
-    "differentiate it with jt.grad(function)(inputs)."
-)
-
 
 class device:
     """Where a tensor lives: `device("cpu")`, `device("cuda", 1)` or `device("cuda:1")`.
@@ -209,13 +204,11 @@ class FactoryOptions(TypedDict, total=False):
 
 
 def placed(value: Value, options: FactoryOptions) -> Value:
-    """Apply a factory's options to the value that it made."""
+    """Apply a factory's options to the value that it made. `Operator.run` sees to `requires_grad`."""
     if not options:
         return value
     for name in options.keys() - FactoryOptions.__annotations__.keys():
         raise TypeError(f"got an unexpected keyword argument {name!r}")
-    if options.get("requires_grad"):
-        raise RuntimeError(f"requires_grad=True: {NO_AUTOGRAD}")
     if options.get("pin_memory"):
         raise NotImplementedError("pin_memory=True is not supported: JAX manages host memory")
     if options.get("layout") not in (None, layout.strided):

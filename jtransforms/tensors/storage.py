@@ -93,7 +93,7 @@ class Storage:
 
     def may_hold(self, level: Level) -> bool:
         """Return whether values of a level may be written here."""
-        return level.serial <= self.born or self in level.admitted
+        return level.floor <= self.born or self in level.admitted
 
     def check_holds(self, name: str, value: Value, shape: tuple[int, ...]) -> None:
         """Refuse a value of a level that began after this storage was made."""
@@ -129,6 +129,13 @@ class Gate(NamedTuple):
     history: Storage
     #: True for a view taken under `no_grad`, which forward mode passes through.
     reverse_only: bool = False
+    #: The `tape.Leaf` that is the history of these tensors instead.
+    leaf: Any = None
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it makes no difference to a plain array, right now."""
+        return self.history.value is None and (self.leaf is None or not state.grad_enabled)
 
 
 def undoing(storages: Iterable[Storage]) -> Callable[[], None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Hashable
-from typing import Any, overload
+from typing import Any, cast, overload
 
 from jtransforms.base.dtypes import DType
 from jtransforms.base.shapes import wrap_dim
@@ -40,6 +40,8 @@ class Tensor(Methods):
     _layout: Layout
     _chain: Chain
     _gate: Gate | None
+    #: For a view that is tracked, see `lineage`.
+    _lineage: Any
     #: The tensor that this one is a view of, if any.
     _base: Tensor | None
     #: JAX's trace state when this handle was made.
@@ -52,18 +54,34 @@ class Tensor(Methods):
     def _intercept(cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator that has an instance of this subclass among its arguments.
 
-        Returning `NotImplemented` leaves the call to the next subclass among them.
+        Returning `NotImplemented` leaves the call to the next subclass among them. By default the
+        instances count as plain tensors, and the results are of the subclass.
         """
-        return NotImplemented
+        given = [x for item in (*args, *kwargs.values()) for x in _items(item) if type(x) is cls]
+        try:
+            for tensor in given:
+                tensor.__class__ = Tensor
+            result = op.run(args, kwargs)
+        finally:
+            for tensor in given:
+                tensor.__class__ = cls
+        for tensor in _items(result):
+            if type(tensor) is Tensor and not any(tensor is x for x in (*args, *kwargs.values())):
+                tensor.__class__ = cls
+        return result
 
     def _parts(self) -> tuple[Any, Hashable]:
         """Return the pytree of dense tensors inside an instance of a subclass, and all the rest."""
-        raise TypeError(f"a {type(self).__name__} cannot pass into or out of a transform")
+        return handle(
+            self._storage, self._layout, self._chain, self._gate, self._base, self._origin
+        ), None
 
     @classmethod
     def _from_parts(cls, parts: Any, rest: Any) -> Tensor:
         """Undo `_parts`."""
-        raise NotImplementedError
+        tensor = parts[...]
+        tensor.__class__, tensor._base = cls, parts._base
+        return cast(Tensor, tensor)
 
     def _open(self) -> tuple[Tensor, Any]:
         """Return the dense tensor that derivatives are taken of, and a subclass's shell around it.
@@ -132,6 +150,12 @@ class Tensor(Methods):
         return self._layout.shape[0]
 
 
+def _items(thing: Any) -> list[Any]:
+    return (
+        [x for item in thing for x in _items(item)] if isinstance(thing, (list, tuple)) else [thing]
+    )
+
+
 def _entry(entries: Shape, dim: int) -> int:
     if not entries:
         raise IndexError(f"dimension specified as {dim} but the tensor has no dimensions")
@@ -153,6 +177,7 @@ def handle(
     tensor._chain = chain
     tensor._gate = gate
     tensor._base = base
+    tensor._lineage = None
     tensor._origin = storage.trace if origin is None else origin
     return tensor
 

@@ -7,7 +7,7 @@ import numpy as np
 from jtransforms.base.shapes import check_size
 from jtransforms.base.types import Shape
 from jtransforms.core import history, values
-from jtransforms.core.autodiff import GradLevel
+from jtransforms.core.autodiff import GradLevel, Tape, TensorWrapper, live_levels
 from jtransforms.core.checks import check
 from jtransforms.core.state import state
 from jtransforms.tensors.access import contents, is_differentiated, locate, read, resolve, settle
@@ -20,6 +20,7 @@ from jtransforms.tensors.layout import (
     memory_order,
     positions,
 )
+from jtransforms.tensors.lineage import Lineage
 from jtransforms.tensors.storage import Gate, Storage
 from jtransforms.tensors.tensor import Tensor, handle
 from jtransforms.tensors.views import chain as chains
@@ -47,6 +48,8 @@ def silence(view: Tensor) -> None:
         for level in state.levels:
             if isinstance(level, GradLevel) and level.serial == state.grad_floor:
                 level.views[id(view)] = view
+    elif gate is not None and gate.leaf is not None:
+        view._gate = gate._replace(leaf=None)
     elif (gate is None or not gate.reverse_only) and _is_recorded(view):
         view._gate = Gate(Storage(None, view._storage.layout), reverse_only=gate is None)
 
@@ -74,7 +77,34 @@ def view_of(tensor: Tensor, *steps: Step, strides: Shape | None = None) -> Tenso
         layout = layout.viewed(layout.shape, strides)
     if len(chain) > _LONGEST_CHAIN + len(layout.mapped) and layout.strided:
         chain = chains.restride(tensor._storage.layout, layout)
-    return _view(tensor, layout, chain)
+    view = _view(tensor, layout, chain)
+    if (
+        tensor._lineage is not None
+        or tensor._gate is not None
+        or type(tensor._storage.value) is TensorWrapper
+    ):
+        view._lineage = _lineage_of(tensor, steps)
+    return view
+
+
+def _lineage_of(tensor: Tensor, steps: chains.Chain) -> Lineage | None:
+    """Only `.backward()` and its relatives can ask about a view afterwards, so `grad` is spared this."""
+    gate, parent = tensor._gate, tensor._lineage
+    if history.is_silenced() or state.recorder is not None:
+        return None
+    is_leaf = gate is not None and gate.leaf is not None
+    if (
+        parent is None
+        and not is_leaf
+        and type(getattr(tensor._storage.value, "level", None)) is not Tape
+    ):
+        return None
+    source = contents(locate(tensor))
+    if parent is not None and parent.source is source and parent.region is state.region:
+        return Lineage(source, parent, steps)
+    if parent is not None and tensor._storage.region is not state.region:
+        parent.bypass()
+    return Lineage(source, None, tensor._chain + steps)
 
 
 def _check_avoids_gaps(layout: Layout, base: Layout, spread: tuple[Shape, Shape]) -> None:
@@ -122,7 +152,7 @@ def storage_start(name: str, tensor: Tensor) -> int:
 
 def is_differentiating() -> bool:
     """Return whether a derivative, ours or JAX's, may be under way."""
-    return any(level.kind != "vmap" for level in state.levels) or is_tracing()
+    return any(level.kind != "vmap" for level in live_levels()) or is_tracing()
 
 
 def detached(tensor: Tensor) -> Tensor:
@@ -178,6 +208,7 @@ def rebind(name: str, tensor: Tensor, source: Tensor) -> Tensor:
     if source._storage is not tensor._storage:
         tensor._base, tensor._gate = source._base, source._gate
     tensor._storage, tensor._layout, tensor._chain = source._storage, source._layout, source._chain
+    tensor._lineage = source._lineage
     return tensor
 
 

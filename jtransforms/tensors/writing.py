@@ -45,6 +45,7 @@ def write(
 def _write(tensor: Tensor, value: Value, name: str, is_guarded: bool, is_new: bool) -> None:
     storage, layout, gate = locate(tensor), tensor._layout, tensor._gate
     storage.check_writable(name, layout)
+    check_not_leaf(tensor, name)
     is_fill = isinstance(value, NUMBER_TYPES)
     value = dtypes.fit_number(value, layout.dtype) if is_fill else shed(value)
     if 0 in layout.physical()[0]:
@@ -82,7 +83,19 @@ def check_write(tensor: Tensor, name: str) -> None:
     """Raise now if no values could be written to a tensor, so that several writes fail as one."""
     storage = locate(tensor)
     storage.check_writable(name, tensor._layout)
+    check_not_leaf(tensor, name)
     _without_overlap(name, tensor, storage, is_fill=False)
+
+
+def check_not_leaf(tensor: Tensor, name: str) -> None:
+    """Refuse a write that would have to be recorded, to a tensor that has no history to add it to."""
+    leaf = None if tensor._gate is None else tensor._gate.leaf
+    if leaf is not None and leaf.level.alive and leaf.level.records:
+        what = "a" if leaf.owner() is tensor else "a view of a"
+        raise RuntimeError(
+            f"{name}: {what} leaf Variable that requires grad is being used in an in-place operation. "
+            "Write under no_grad, or to a clone."
+        )
 
 
 def _without_overlap(name: str, tensor: Tensor, storage: Storage, is_fill: bool) -> Chain:

@@ -10,7 +10,7 @@ import jax
 
 from jtransforms.base import atomic
 from jtransforms.base.types import Value
-from jtransforms.core.autodiff import GradLevel
+from jtransforms.core.autodiff import GradLevel, live_levels
 from jtransforms.core.checks import Undecided
 from jtransforms.core.errors import Uncompilable, api_boundary
 from jtransforms.core.state import state
@@ -62,7 +62,7 @@ def checkpoint(
         raise NotImplementedError(
             "checkpoint always repeats the same draws: leave preserve_rng_state on"
         )
-    if not can_stage() or not any(isinstance(x, GradLevel) and x.records for x in state.levels):
+    if not can_stage() or not any(isinstance(x, GradLevel) and x.records for x in live_levels()):
         return function(*args, **kwargs)
     encoder = Arguments(Habits())
     form = encoder.call(args, kwargs)

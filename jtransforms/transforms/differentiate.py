@@ -10,6 +10,7 @@ from jtransforms.base import dtypes
 from jtransforms.base.types import Value
 from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel
 from jtransforms.core.primitive import shed
+from jtransforms.core.state import end_levels
 from jtransforms.tensors import access, convert, trees, viewing, writing
 from jtransforms.tensors.facts import may_intersect
 from jtransforms.tensors.layout import Layout, overlaps_itself
@@ -152,6 +153,7 @@ def run(
         arguments = [handle(copy._storage, copy._layout) for copy in copies]
         result, aux = _split_aux(name, func(*trees.unflatten(structure, arguments)), has_aux)
         outputs, output_structure = _output_tensors(name, result)
+        end_levels(level.depth + 1)
         found = [level.unwrap(shed(access.read(output)))[1] for output in outputs]
     reached, level.reached = level.reached, {}
     for copy in copies:

@@ -13,7 +13,7 @@ from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import innermost, unshared
 from jtransforms.core.state import state
-from jtransforms.core.tape import Node, backpropagate
+from jtransforms.core.tape import Node, backpropagate, upstream
 from jtransforms.tensors import access, trees
 from jtransforms.tensors.devices import at_home, full_at
 from jtransforms.tensors.tensor import Tensor, wrap
@@ -41,6 +41,12 @@ class Recording:
         self.outcome = differentiate.run(
             name, level(), func, (tensors, self.structure), edges, others, has_aux
         )
+
+    def depends(self) -> list[bool]:
+        """Return for each input whether some output was computed from it."""
+        edges = [edge for edge in self.outcome.histories if edge is not None]
+        found = upstream(edges)
+        return [node in found for node in self._inputs]
 
     def pull(self, cotangents: Sequence[Value]) -> list[Tensor]:
         """Return the gradient of each input, given a cotangent or `None` for each output."""

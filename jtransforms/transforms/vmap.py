@@ -12,6 +12,7 @@ from jtransforms.core import values
 from jtransforms.core.batching import VmapLevel, is_batched
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.rebatch import remove_batch
+from jtransforms.core.state import end_levels
 from jtransforms.tensors import access, convert, devices, trees, viewing
 from jtransforms.tensors.tensor import Tensor, handle, wrap
 from jtransforms.tensors.views import chain as chains
@@ -74,6 +75,7 @@ def vmap(
                 if first is None and has_many_devices():
                     level.home = _batch_home(given, dims)
                 result = func(*trees.unflatten(structure, examples), **kwargs)
+                end_levels(level.depth + 1)
                 if level.disagreement is not None:
                     raise level.disagreement
                 return _stack_outputs(name, level, result, out_dims)
@@ -163,7 +165,7 @@ def _stack_outputs(name: str, level: VmapLevel, result: Any, out_dims: Any) -> S
         )
     stacked = [_stack(name, level, output, dim) for output, dim in zip(outputs, dims, strict=True)]
     places = [
-        None if x is None or dim is None else dim % x.ndim
+        None if not isinstance(x, Tensor) or dim is None else dim % x.ndim
         for x, dim in zip(stacked, dims, strict=True)
     ]
     return stacked, places, structure
@@ -178,6 +180,8 @@ def _stack(name: str, level: VmapLevel, output: Any, dim: int | None) -> Any:
             )
         return output
     tensor = convert.as_array_like(output)
+    if tensor is NotImplemented and isinstance(output, str):
+        return output
     if tensor is NotImplemented:
         raise ValueError(
             f"{name}: the function must return only tensors, got {type(output).__name__}. Use None "

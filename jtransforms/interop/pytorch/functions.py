@@ -18,8 +18,8 @@ from jtransforms.core.grad_mode import grad_mode
 from jtransforms.interop.pytorch.dispatch import unwrapped, wrapped
 from jtransforms.interop.pytorch.running import PATCHES, running
 from jtransforms.interop.pytorch.tensors import unsupported
-from jtransforms.transforms import function_context
-from jtransforms.transforms.custom_function import Function
+from jtransforms.transforms.autograd import function_context
+from jtransforms.transforms.autograd.custom_function import Function
 
 _ONCE = once_differentiable(print).__code__
 

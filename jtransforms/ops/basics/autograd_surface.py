@@ -1,23 +1,20 @@
-"""The members of PyTorch's `Tensor` that belong to its autograd engine or to sparse layouts."""
+"""The members of PyTorch's `Tensor` that say what autograd tracks, and those of sparse layouts."""
 
 from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from jtransforms.core import history
-from jtransforms.core.autodiff import TensorWrapper
-from jtransforms.core.primitive import wrappers
+from jtransforms.core.autodiff import Tape
 from jtransforms.dispatch.operator import attribute, operator
-from jtransforms.tensors import access
-from jtransforms.tensors.devices import NO_AUTOGRAD
+from jtransforms.dispatch.tags import INPLACE
+from jtransforms.tensors import access, leaves
 from jtransforms.tensors.tensor import Tensor
 
 
-@operator()
+@operator(tags=INPLACE)
 def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
-    """Accept `False`. For `True`, raise an error that points to `jt.grad`."""
-    if requires_grad:
-        raise RuntimeError(f"requires_grad_: {NO_AUTOGRAD}")
+    """Let `.backward()` compute this tensor's gradient, or stop that."""
+    leaves.set_requires_grad(input, bool(requires_grad))
     return input
 
 
@@ -27,28 +24,21 @@ def _set_requires_grad(input: Tensor, requires_grad: bool) -> None:
 
 @attribute("requires_grad", _set_requires_grad)
 def _requires_grad(input: Tensor) -> bool:
-    """Whether a running `grad` or `vjp` is tracking the tensor."""
-    return history.is_tracked(access.read(input), history.reverse_levels)
+    """Whether autograd, or a running `grad` or `vjp`, is tracking the tensor."""
+    return leaves.requires_grad(input)
 
 
 @attribute("is_leaf")
 def _is_leaf(input: Tensor) -> bool:
-    """Whether the tensor is a constant for `grad` and `vjp`, or an input of the innermost."""
-    for wrapper in wrappers(access.read(input)):
-        if isinstance(wrapper, TensorWrapper) and history.reverse_levels(wrapper.level):
-            return wrapper.history[0].backward is None
-    return True
-
-
-@attribute("grad")
-def _grad(input: Tensor) -> None:
-    """Always `None`: `jt.grad` returns gradients instead of storing them."""
-
-
-@operator()
-def backward(input: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
-    """Raise an error that points to `jt.grad`."""
-    raise RuntimeError(f"backward: {NO_AUTOGRAD}")
+    """Whether the tensor is a constant for reverse mode, or an input of it."""
+    if leaves.own_leaf(input) is not None or not leaves.requires_grad(input):
+        return True
+    if input._chain or input._gate is not None:
+        return False
+    wrapper = leaves.tracking(access.read(input))
+    return wrapper is None or (
+        wrapper.history[0].backward is None and type(wrapper.level) is not Tape
+    )
 
 
 @attribute("is_sparse")

@@ -79,7 +79,6 @@ def asarray(
     requires_grad: bool | None = None,
 ) -> Tensor:
     """Like `as_tensor`, but `copy=True` always copies, and `copy=False` raises if it would have to."""
-    placed(None, {"requires_grad": bool(requires_grad)})
     result = as_tensor(obj, dtype, device)
     is_shared = result is obj or (isinstance(obj, jax.Array) and access.read(result) is obj)
     if copy is False and not is_shared:

@@ -43,7 +43,7 @@ def _initialise(self: Tensor, *args: Any, device: Any = None) -> None:
     is_alias = len(args) == 1 and isinstance(args[0], Tensor)
     dtype = args[0].dtype if is_alias else dtypes.get_default_dtype()
     made = _construct("Tensor", dtype, args, device)
-    for slot in set(Tensor.__slots__) - {"__weakref__"}:
+    for slot in set(Tensor.__slots__) - {"__dict__", "__weakref__"}:
         setattr(self, slot, getattr(made, slot))
 
 

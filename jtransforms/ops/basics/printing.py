@@ -10,7 +10,7 @@ import numpy as np
 from jtransforms.base import dtypes
 from jtransforms.base.types import Value
 from jtransforms.core import checks
-from jtransforms.core.autodiff import TensorWrapper
+from jtransforms.core.autodiff import ROOT, TensorWrapper
 from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.errors import Uncompilable
 from jtransforms.core.primitive import Wrapper, innermost, shed
@@ -78,6 +78,9 @@ def show(value: Value) -> str:
     """Return a value's contents inside the nesting of its levels."""
     if not isinstance(value, Wrapper):
         return _show_array(value)
+    if value.level is ROOT and isinstance(value, TensorWrapper):
+        tag = "requires_grad=True" if value.history[0].backward is None else "grad_fn=<Backward>"
+        return f"{show(value.value)[:-1]}, {tag})"
     inner = show(value.value).replace("\n", "\n    ")
     return f"{describe_wrapper(value)}\n    {inner}\n)"
 

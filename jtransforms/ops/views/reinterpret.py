@@ -11,7 +11,7 @@ from jtransforms.core.state import state
 from jtransforms.dispatch.apply import copied
 from jtransforms.dispatch.operator import attribute, operator
 from jtransforms.dispatch.tags import INPLACE, POINTWISE, VIEW
-from jtransforms.tensors import viewing
+from jtransforms.tensors import leaves, viewing
 from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.tensor import Tensor
 from jtransforms.tensors.viewing import view_of
@@ -46,7 +46,7 @@ def detach(input: Tensor) -> Tensor:
 def detach_(input: Tensor) -> Tensor:
     """Make this handle a constant to every running derivative. Its other aliases are unaffected."""
     viewing.rebind("detach_", input, input)
-    input._gate = viewing.detached(input)._gate
+    input._gate, input._lineage = viewing.detached(input)._gate, None
     return input
 
 
@@ -64,7 +64,13 @@ def _set_data(input: Tensor, data: Tensor) -> None:
     if state.recorder is not None:
         state.recorder.functionalize(keep_views=True)  # the assignment is no operator to spell
     gate = viewing.gate_with_history(data, input) if is_tracing() else data._gate
-    viewing.rebind("assigning .data", input, data)._gate = gate
+    leaf = leaves.own_leaf(input)
+    if leaf is not None or (leaves.requires_grad(data) and not is_tracing()):
+        gate = viewing.detached(data)._gate
+    viewing.rebind("assigning .data", input, data)
+    input._gate, input._lineage = gate, None
+    if leaf is not None:
+        leaves.give_leaf(input, leaf)
 
 
 @attribute("data", _set_data)

@@ -15,11 +15,11 @@ from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import has_derivative, shed, top_level
 from jtransforms.core.rebatch import add_batch
-from jtransforms.core.state import state
+from jtransforms.core.state import end_levels, state
 from jtransforms.tensors import access, convert, trees, viewing, writing
 from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.tensor import Tensor, wrap
-from jtransforms.transforms.function_context import (
+from jtransforms.transforms.autograd.function_context import (
     FunctionCtx,
     Leaf,
     Side,
@@ -195,6 +195,7 @@ def _outside(level: VmapLevel) -> Iterator[None]:
     try:
         yield
     finally:
+        end_levels(level.depth)
         state.levels = levels
 
 

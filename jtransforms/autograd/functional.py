@@ -1,0 +1,5 @@
+"""The names of `torch.autograd.functional`."""
+
+from jtransforms.transforms.autograd.functional import hessian, hvp, jacobian, jvp, vhp, vjp
+
+__all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]
