@@ -3,7 +3,7 @@
 import sys as _sys
 
 from jtransforms import (
-    _loading, autograd, cuda, extend, fft, func, linalg, nested, nn, random, return_types,
+    _loading, amp, autograd, cuda, extend, fft, func, linalg, nested, nn, random, return_types,
     serialization, special, testing, utils,
 )  # fmt: skip
 from jtransforms.constants import (
@@ -20,8 +20,10 @@ from jtransforms.func import (
     debug_unwrap, dump_tensor, functional_call, functionalize, grad, grad_and_value, hessian,
     jacfwd, jacrev, jvp, linearize, make_fx, stack_module_state, vjp, vmap,
 )  # fmt: skip
+from jtransforms.interop.checkpoints import load, save
 from jtransforms.interop.dlpack import from_dlpack
 from jtransforms.interop.public_names import publish as _publish
+from jtransforms.interop.pytorch import adopt, call_torch, release
 from jtransforms.ops.arranging.diagonals import diag, diag_embed, diagflat, trace, tril, triu
 from jtransforms.ops.arranging.joining import (
     atleast_1d, atleast_2d, atleast_3d, block_diag, broadcast_shapes, broadcast_tensors,
@@ -168,6 +170,7 @@ from jtransforms.ops.views.slicing import (
     chunk, dsplit, hsplit, narrow, select, split, split_with_sizes, tensor_split, unbind, vsplit,
 )  # fmt: skip
 from jtransforms.tensors.view_func import ViewFunc
+from jtransforms.transforms.autocast import autocast, is_autocast_enabled
 from jtransforms.transforms.call_jax import call_jax
 from jtransforms.transforms.control_flow import cond, scan, while_loop
 from jtransforms.transforms.jit import jit
@@ -176,45 +179,46 @@ __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor",
     "Generator", "HalfTensor", "IntTensor", "LongTensor", "ShortTensor", "Size", "Tensor",
     "ViewFunc", "abs", "absolute", "acos", "acosh", "adaptive_avg_pool1d", "adaptive_max_pool1d",
-    "add", "addbmm", "addcdiv", "addcmul", "addmm", "addmv", "addr", "adjoint", "alias_copy", "all",
-    "allclose", "alpha_dropout", "amax", "amin", "aminmax", "angle", "any", "arange", "arccos",
-    "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort",
-    "argwhere", "as_strided", "as_strided_copy", "as_strided_scatter", "as_tensor", "asarray",
-    "asin", "asinh", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d", "atleast_3d", "autograd",
-    "avg_pool1d", "baddbmm", "bartlett_window", "batch_norm", "bernoulli", "bfloat16", "bincount",
-    "binomial", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "blackman_window", "block_diag", "bmm", "bool",
-    "broadcast_shapes", "broadcast_tensors", "broadcast_to", "bucketize", "call_jax", "can_cast",
-    "cartesian_prod", "cat", "cdist", "cdouble", "ceil", "celu", "celu_", "cfloat",
-    "channel_shuffle", "channels_last", "channels_last_3d", "cholesky", "cholesky_inverse",
-    "cholesky_solve", "chunk", "clamp", "clamp_max", "clamp_min", "clip", "clone", "column_stack",
-    "combinations", "complex", "complex128", "complex64", "concat", "concatenate", "cond", "conj",
-    "conj_physical", "constant_pad_nd", "contiguous_format", "conv1d", "conv2d", "conv3d",
-    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution", "copysign",
-    "corrcoef", "cos", "cosh", "cosine_similarity", "count_nonzero", "cov", "cross", "cuda",
-    "cummax", "cummin", "cumprod", "cumsum", "cumulative_trapezoid", "debug_unwrap",
-    "default_generator", "deg2rad", "det", "detach", "detach_copy", "device", "diag", "diag_embed",
-    "diagflat", "diagonal", "diagonal_copy", "diagonal_scatter", "diff", "digamma", "dist", "div",
-    "divide", "dot", "double", "dropout", "dropout_", "dsplit", "dstack", "dtype", "dump_tensor",
-    "e", "einsum", "embedding", "empty", "empty_like", "empty_permuted", "empty_strided",
-    "enable_grad", "eq", "equal", "erf", "erfc", "erfinv", "exp", "exp2", "expand_copy", "expm1",
-    "extend", "eye", "fft", "fill", "fill_", "finfo", "fix", "flatten", "flip", "fliplr", "flipud",
-    "float", "float16", "float32", "float64", "float_power", "floor", "floor_divide", "fmax",
-    "fmin", "fmod", "frac", "frexp", "from_dlpack", "from_numpy", "full", "full_like", "func",
-    "functional_call", "functionalize", "gather", "gcd", "ge", "ger", "get_default_device",
-    "get_default_dtype", "get_rng_state", "grad", "grad_and_value", "gradient", "greater",
-    "greater_equal", "group_norm", "gru", "gru_cell", "gt", "half", "hamming_window", "hann_window",
-    "hardshrink", "heaviside", "hessian", "histc", "histogram", "hsplit", "hstack", "hypot", "i0",
-    "igamma", "igammac", "iinfo", "imag", "index_add", "index_copy", "index_fill", "index_put",
-    "index_reduce", "index_select", "inf", "inference_mode", "initial_seed", "inner",
-    "instance_norm", "int", "int16", "int32", "int64", "int8", "inverse", "is_complex", "is_conj",
+    "add", "addbmm", "addcdiv", "addcmul", "addmm", "addmv", "addr", "adjoint", "adopt",
+    "alias_copy", "all", "allclose", "alpha_dropout", "amax", "amin", "aminmax", "amp", "angle",
+    "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
+    "argmax", "argmin", "argsort", "argwhere", "as_strided", "as_strided_copy",
+    "as_strided_scatter", "as_tensor", "asarray", "asin", "asinh", "atan", "atan2", "atanh",
+    "atleast_1d", "atleast_2d", "atleast_3d", "autocast", "autograd", "avg_pool1d", "baddbmm",
+    "bartlett_window", "batch_norm", "bernoulli", "bfloat16", "bincount", "binomial", "bitwise_and",
+    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+    "blackman_window", "block_diag", "bmm", "bool", "broadcast_shapes", "broadcast_tensors",
+    "broadcast_to", "bucketize", "call_jax", "call_torch", "can_cast", "cartesian_prod", "cat",
+    "cdist", "cdouble", "ceil", "celu", "celu_", "cfloat", "channel_shuffle", "channels_last",
+    "channels_last_3d", "cholesky", "cholesky_inverse", "cholesky_solve", "chunk", "clamp",
+    "clamp_max", "clamp_min", "clip", "clone", "column_stack", "combinations", "complex",
+    "complex128", "complex64", "concat", "concatenate", "cond", "conj", "conj_physical",
+    "constant_pad_nd", "contiguous_format", "conv1d", "conv2d", "conv3d", "conv_transpose1d",
+    "conv_transpose2d", "conv_transpose3d", "convolution", "copysign", "corrcoef", "cos", "cosh",
+    "cosine_similarity", "count_nonzero", "cov", "cross", "cuda", "cummax", "cummin", "cumprod",
+    "cumsum", "cumulative_trapezoid", "debug_unwrap", "default_generator", "deg2rad", "det",
+    "detach", "detach_copy", "device", "diag", "diag_embed", "diagflat", "diagonal",
+    "diagonal_copy", "diagonal_scatter", "diff", "digamma", "dist", "div", "divide", "dot",
+    "double", "dropout", "dropout_", "dsplit", "dstack", "dtype", "dump_tensor", "e", "einsum",
+    "embedding", "empty", "empty_like", "empty_permuted", "empty_strided", "enable_grad", "eq",
+    "equal", "erf", "erfc", "erfinv", "exp", "exp2", "expand_copy", "expm1", "extend", "eye", "fft",
+    "fill", "fill_", "finfo", "fix", "flatten", "flip", "fliplr", "flipud", "float", "float16",
+    "float32", "float64", "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "frac",
+    "frexp", "from_dlpack", "from_numpy", "full", "full_like", "func", "functional_call",
+    "functionalize", "gather", "gcd", "ge", "ger", "get_default_device", "get_default_dtype",
+    "get_rng_state", "grad", "grad_and_value", "gradient", "greater", "greater_equal", "group_norm",
+    "gru", "gru_cell", "gt", "half", "hamming_window", "hann_window", "hardshrink", "heaviside",
+    "hessian", "histc", "histogram", "hsplit", "hstack", "hypot", "i0", "igamma", "igammac",
+    "iinfo", "imag", "index_add", "index_copy", "index_fill", "index_put", "index_reduce",
+    "index_select", "inf", "inference_mode", "initial_seed", "inner", "instance_norm", "int",
+    "int16", "int32", "int64", "int8", "inverse", "is_autocast_enabled", "is_complex", "is_conj",
     "is_floating_point", "is_grad_enabled", "is_neg", "is_nonzero", "is_tensor", "isclose",
     "isfinite", "isin", "isinf", "isnan", "isneginf", "isposinf", "isreal", "istft", "jacfwd",
     "jacrev", "jagged", "jit", "jvp", "kaiser_window", "kron", "kthvalue", "layer_norm", "layout",
     "lcm", "ldexp", "le", "lerp", "less", "less_equal", "lgamma", "linalg", "linearize", "linspace",
-    "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logaddexp2", "logcumsumexp",
-    "logdet", "logical_and", "logical_not", "logical_or", "logical_xor", "logit", "logspace",
-    "logsumexp", "long", "lstm", "lstm_cell", "lt", "lu_solve", "lu_unpack", "make_fx",
+    "load", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logaddexp2",
+    "logcumsumexp", "logdet", "logical_and", "logical_not", "logical_or", "logical_xor", "logit",
+    "logspace", "logsumexp", "long", "lstm", "lstm_cell", "lt", "lu_solve", "lu_unpack", "make_fx",
     "manual_seed", "masked_fill", "masked_scatter", "masked_select", "matmul", "matrix_exp",
     "matrix_power", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean", "median",
     "memory_format", "meshgrid", "min", "minimum", "mm", "mode", "moveaxis", "movedim", "msort",
@@ -225,26 +229,36 @@ __all__ = [
     "pi", "pinverse", "pixel_shuffle", "pixel_unshuffle", "poisson", "polar", "polygamma",
     "positive", "pow", "prelu", "preserve_format", "prod", "promote_types", "put", "qr", "quantile",
     "rad2deg", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "random",
-    "randperm", "ravel", "real", "reciprocal", "relu", "relu_", "remainder", "renorm",
+    "randperm", "ravel", "real", "reciprocal", "release", "relu", "relu_", "remainder", "renorm",
     "repeat_interleave", "reshape", "resize_as_", "resolve_conj", "resolve_neg", "result_type",
     "return_types", "rms_norm", "rnn_relu", "rnn_relu_cell", "rnn_tanh", "rnn_tanh_cell", "roll",
-    "rot90", "round", "row_stack", "rrelu", "rrelu_", "rsqrt", "rsub", "rules", "scalar_tensor",
-    "scan", "scatter", "scatter_add", "scatter_reduce", "searchsorted", "seed", "select",
-    "select_copy", "select_scatter", "selu", "selu_", "serialization", "set_default_dtype",
-    "set_grad_enabled", "set_printoptions", "set_rng_state", "sgn", "short", "sigmoid", "sign",
-    "signbit", "sin", "sinc", "sinh", "slice_copy", "slice_scatter", "slogdet", "softmax", "sort",
-    "special", "split", "split_copy", "split_with_sizes", "split_with_sizes_copy", "sqrt", "square",
-    "squeeze", "squeeze_copy", "stack", "stack_module_state", "std", "std_mean", "stft", "strided",
-    "sub", "subtract", "sum", "svd", "swapaxes", "swapdims", "t", "t_copy", "take",
-    "take_along_dim", "tan", "tanh", "tensor", "tensor_split", "tensordot", "testing", "threshold",
-    "threshold_", "tile", "topk", "trace", "transpose", "transpose_copy", "trapezoid", "trapz",
-    "triangular_solve", "tril", "tril_indices", "triu", "triu_indices", "true_divide", "trunc",
-    "uint16", "uint32", "uint64", "uint8", "unbind", "unbind_copy", "unflatten", "unfold_copy",
-    "unique", "unique_consecutive", "unravel_index", "unsqueeze", "unsqueeze_copy", "utils",
-    "vander", "var", "var_mean", "vdot", "view_as_complex", "view_as_complex_copy", "view_as_real",
-    "view_as_real_copy", "view_copy", "vjp", "vmap", "vsplit", "vstack", "where", "while_loop",
-    "xlogy", "zero_", "zeros", "zeros_like",
+    "rot90", "round", "row_stack", "rrelu", "rrelu_", "rsqrt", "rsub", "rules", "save",
+    "scalar_tensor", "scan", "scatter", "scatter_add", "scatter_reduce", "searchsorted", "seed",
+    "select", "select_copy", "select_scatter", "selu", "selu_", "serialization",
+    "set_default_dtype", "set_grad_enabled", "set_printoptions", "set_rng_state", "sgn", "short",
+    "sigmoid", "sign", "signbit", "sin", "sinc", "sinh", "slice_copy", "slice_scatter", "slogdet",
+    "softmax", "sort", "special", "split", "split_copy", "split_with_sizes",
+    "split_with_sizes_copy", "sqrt", "square", "squeeze", "squeeze_copy", "stack",
+    "stack_module_state", "std", "std_mean", "stft", "strided", "sub", "subtract", "sum", "svd",
+    "swapaxes", "swapdims", "t", "t_copy", "take", "take_along_dim", "tan", "tanh", "tensor",
+    "tensor_split", "tensordot", "testing", "threshold", "threshold_", "tile", "topk", "trace",
+    "transpose", "transpose_copy", "trapezoid", "trapz", "triangular_solve", "tril", "tril_indices",
+    "triu", "triu_indices", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unbind",
+    "unbind_copy", "unflatten", "unfold_copy", "unique", "unique_consecutive", "unravel_index",
+    "unsqueeze", "unsqueeze_copy", "utils", "vander", "var", "var_mean", "vdot", "view_as_complex",
+    "view_as_complex_copy", "view_as_real", "view_as_real_copy", "view_copy", "vjp", "vmap",
+    "vsplit", "vstack", "where", "while_loop", "xlogy", "zero_", "zeros", "zeros_like",
 ]  # fmt: skip
+
+#: PyTorch has these methods as functions too.
+_IN_PLACE = """
+    abs acos acosh addmv arccos arccosh arcsin arcsinh arctan arctanh as_strided asin asinh atan
+    atanh ceil clamp clamp_max clamp_min clip conj_physical cos cosh deg2rad detach erf erfc exp exp2
+    expm1 fix floor frac gcd i0 index_put lcm ldexp log log10 log1p log2 logit nan_to_num neg
+    negative rad2deg reciprocal round rsqrt sigmoid sin sinc sinh sqrt square tan tanh trunc xlogy"""
+for _name in _IN_PLACE.split():
+    globals()[f"{_name}_"] = getattr(Tensor, f"{_name}_")
+    __all__ += [f"{_name}_"]
 
 __version__ = "0.1.0"
 

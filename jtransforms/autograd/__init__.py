@@ -9,6 +9,7 @@ from jtransforms.transforms.autograd.function_context import FunctionCtx, once_d
 from jtransforms.transforms.autograd.gradcheck import GradcheckError, gradcheck, gradgradcheck
 
 __all__ = [
-    "Function", "FunctionCtx", "GradcheckError", "backward", "enable_grad", "forward_ad", "function", "functional",
-    "grad", "gradcheck", "gradgradcheck", "no_grad", "once_differentiable", "set_grad_enabled",
+    "Function", "FunctionCtx", "GradcheckError", "backward", "enable_grad", "forward_ad",
+    "function", "functional", "grad", "gradcheck", "gradgradcheck", "no_grad",
+    "once_differentiable", "set_grad_enabled",
 ]  # fmt: skip

@@ -86,6 +86,8 @@ class State(threading.local):
     #: The innermost `staging.regions.Region`: a function that one of our transforms is tracing.
     region: Any = None
     condition: Condition | None = None
+    #: The `autocast.Casting` that is in force, if any.
+    autocast: Any = None
     #: While `make_fx` traces, it is told of each operator, kernel and check.
     recorder: Any = None
     #: While `jit` traces, how each value that depends on its inputs was made. See `provenance`.
@@ -117,6 +119,7 @@ def settings() -> tuple[Any, ...]:
     return (
         state.grad_enabled,
         state.grad_floor > 0,
+        state.autocast,
         x64_mode.value,
         dtypes.default.dtype,
         jax.default_matmul_precision.value,

@@ -109,6 +109,8 @@ def _entry_point(op: Operator) -> Callable[..., Any]:
             with guard:
                 if state.script is not None:
                     args, kwargs = without_symbols(op.signature, op.tags, args, kwargs)
+                if state.autocast is not None:
+                    return state.autocast.run(op, args, kwargs)
                 if shortcuts and not state.levels and state.kernel_log is None:
                     result = shortcuts.call(args, kwargs)
                     if result is not NotImplemented:

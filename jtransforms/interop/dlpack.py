@@ -73,8 +73,8 @@ def _borrowed(source: Any) -> Any:
         # NumPy takes any strides, and read-only buffers. It lacks bfloat16.
         with contextlib.suppress(BufferError, RuntimeError):
             return np.from_dlpack(source)
-    with x64(), jax.core.eval_context():
-        return jax.dlpack.from_dlpack(source)
+    with x64(), jax.core.eval_context():  # JAX takes no strides with gaps
+        return jax.dlpack.from_dlpack(getattr(source, "contiguous", lambda: source)())
 
 
 def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None) -> Tensor:

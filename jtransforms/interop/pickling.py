@@ -7,6 +7,7 @@ named, and that is what keeps aliasing.
 from __future__ import annotations
 
 import copyreg
+import sys
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from jtransforms.base.types import Shape
 from jtransforms.core import checks, history
 from jtransforms.core.autodiff import ROOT
 from jtransforms.dispatch.operator import attach
+from jtransforms.interop import pytorch
 from jtransforms.tensors import access, convert, leaves, viewing
 from jtransforms.tensors.layout import Layout
 from jtransforms.tensors.pytree import refuse_live
@@ -85,10 +87,12 @@ def _reduce_storage(storage: Storage) -> tuple[Any, ...]:
     return rebuild_storage, (FORMAT_VERSION, layout.dtype.name, data, layout.strides)
 
 
-def _reduce(input: Tensor) -> tuple[Any, ...]:
+def _reduce(input: Tensor) -> Any:
     """Describe the tensor to `pickle`, with its whole storage."""
     if type(input) is not Tensor:
         raise TypeError(f"cannot pickle a {type(input).__name__}. Pickle dense tensors instead.")
+    if sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
+        return pytorch.reduce_for_torch(input)  # so that `torch.load` opens it by default
     storage, layout = access.locate(input), input._layout
     base = access.read(handle(input._storage, storage.layout, gate=input._gate))
     if layout.mapped or history.is_tracked(base, lambda level: level is not ROOT):

@@ -218,6 +218,7 @@ class _Trace:
         writes: list[tuple[Any, Any]] = [
             (seen.holder, x) for seen, changes in heap.changes() for x in changes
         ]
+        heap.written = {(id(holder.target), change[0]) for holder, change in writes}
         writes += [
             ((seen.owner, part), change) for seen, part in twins for change in seen.changes()
         ]

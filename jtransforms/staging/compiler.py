@@ -63,6 +63,8 @@ class _Scope:
     cases: dict[Hashable, _Case] = field(default_factory=dict)
     #: The positions of the arguments' host values that have been seen to change.
     varying: set[int] = field(default_factory=set)
+    #: The slots that have been given another container or object.
+    replaced: set[Any] = field(default_factory=set)
     caution: int = 0
     is_reused: bool = False
 
@@ -364,6 +366,8 @@ class Compiler:
                 scope.cases[request.key].programs.remove(program)
         if last is None:
             return
+        if (bridge := objects.bridge()) is not None:
+            list(map(bridge.prepare, last.heap.reached.values()))
         for (identity, first), size in _sizes(given.objects).items():
             if size > last.sizes.get((identity, first), last.sizes.get((identity, id(None)), size)):
                 self._note_growth(next(x for x in given.objects if id(x) == identity))
@@ -393,7 +397,7 @@ class Compiler:
         self.habits.opened.update(type(x) for x in new.reached.values() if not callable(x))
 
     def _promote(self, scope: _Scope, old: Heap) -> None:
-        slots, count = scope.plan.slots, len(scope.plan.slots)
+        slots, count, bridge = scope.plan.slots, len(scope.plan.slots), objects.bridge()
         for seen in old.seen:
             is_own = seen.owner is seen.holder.target and type(seen.owner) in objects.CONTAINERS
             if is_own and len(seen.owner) != len(seen.before):
@@ -407,6 +411,12 @@ class Compiler:
             if not (
                 is_entry or is_switch or callable(now) or id(slot.holder.target) in self.habits.lazy
             ):
+                # One new container, as from loading a checkpoint, is not worth a walk in every call.
+                is_container = type(now) is not Tensor and bool(objects.holders_of(now))
+                is_container = is_container and not (bridge and bridge.is_tensor(now))
+                if is_container and slot.identity not in scope.replaced | old.written:
+                    scope.replaced.add(slot.identity)
+                    continue
                 slots[slot.identity] = slot
                 if type(now) is not Tensor and not scope.is_reused:
                     self._open_newcomers([now], old)

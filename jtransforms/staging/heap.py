@@ -86,6 +86,8 @@ class Heap:
         self.keys: set[int] = set()
         self.wanted: list[tuple[Slot, Any]] = []
         self.has_adopted = False
+        #: The identities of the slots that the function assigned to.
+        self.written: set[Any] = set()
         #: The objects with hidden state that are in no slot, by name.
         self.hiding: list[str] = []
         self.arrays: list[tuple[Any, Any, str]] = []

@@ -227,6 +227,11 @@ def pinned(thing: Any) -> Any:
     return thing._script.pin(thing._slot) if is_free(thing) else thing._value
 
 
+def unrecorded(thing: Any) -> Any:
+    """Like `pinned`, for the library's own look at a container, which no program depends on."""
+    return thing._value if is_symbol(thing) else thing
+
+
 def number_in(script: Script, value: Value) -> Any:
     """Return a stand-in for the one integer or float in a traced value."""
     kind = float if dtypes.is_inexact(value.dtype) else int

@@ -12,11 +12,12 @@ from jtransforms.base.types import Shape, Size, Value
 from jtransforms.core.state import state
 from jtransforms.tensors.layout import Layout, dense_layout
 from jtransforms.tensors.methods import Methods
+from jtransforms.tensors.passing import Passing
 from jtransforms.tensors.storage import Gate, Storage
 from jtransforms.tensors.views.chain import Chain
 
 
-class Tensor(Methods):
+class Tensor(Methods, Passing):
     """A multi-dimensional array with real views and in-place updates.
 
     Make one with `jt.tensor`, `jt.as_tensor` or a factory such as `jt.zeros`.
@@ -29,6 +30,7 @@ class Tensor(Methods):
         "_chain",
         "_gate",
         "_layout",
+        "_lineage",
         "_origin",
         "_storage",
     )

@@ -51,17 +51,16 @@ def checkpoint(
     *args: Any,
     use_reentrant: bool | None = None,
     preserve_rng_state: bool = True,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
     **kwargs: Any,
 ) -> Any:
     """Return `function(*args, **kwargs)`, recomputing its intermediate values in the backward pass.
 
     The function is traced, as by `jit`. Its writes happen once, and the recomputation draws the same
-    random numbers. Both of PyTorch's `use_reentrant` variants mean this one mechanism.
+    random numbers. PyTorch's options are accepted, and change nothing.
     """
-    if not preserve_rng_state:
-        raise NotImplementedError(
-            "checkpoint always repeats the same draws: leave preserve_rng_state on"
-        )
     if not can_stage() or not any(isinstance(x, GradLevel) and x.records for x in live_levels()):
         return function(*args, **kwargs)
     encoder = Arguments(Habits())

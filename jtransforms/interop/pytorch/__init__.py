@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Any, TypeVar
 
 from jtransforms.core.errors import api_boundary
+from jtransforms.core.state import state
 from jtransforms.ops.arranging.joining import stack
 from jtransforms.ops.random.generator import AFTER_SEEDING
 from jtransforms.staging import objects
-from jtransforms.tensors import convert, symbols
+from jtransforms.tensors import convert, devices, symbols
 from jtransforms.tensors.tensor import Tensor
+
+M = TypeVar("M")
 
 
 def _is_imported() -> bool:
@@ -46,7 +50,7 @@ def _link(data: Any) -> Any:
 
 def _torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Take a PyTorch function that is called with one of our tensors, as in `parameter -= step`."""
-    from jtransforms.interop.pytorch import dispatch
+    from jtransforms.interop.pytorch import composites, dispatch  # noqa: F401
 
     return dispatch.run(func, args, kwargs or {})
 
@@ -70,6 +74,8 @@ objects.BRIDGES.append(_bridge)
 symbols.Symbol.__torch_function__ = classmethod(_torch_function)  # type: ignore[attr-defined]
 convert.CONVERTERS.append(_from_torch)
 convert.LINKS.append(_link)
+# A factory that is given one of our devices makes one of our tensors.
+devices.device.__torch_function__ = classmethod(_torch_function)  # type: ignore[attr-defined]
 Tensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[attr-defined]
 AFTER_SEEDING.append(_note_seeding)
 
@@ -147,3 +153,78 @@ def stack_module_state(models: Sequence[Any]) -> tuple[dict[str, Tensor], dict[s
         stacked([dict(model.named_parameters()) for model in models]),
         stacked([dict(model.named_buffers()) for model in models]),
     )
+
+
+@api_boundary
+def call_torch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call any PyTorch function or module on our tensors, under any of our transforms.
+
+    It runs as the `forward` of a module does in `functional_call`, and its results hold our tensors.
+    """
+    from jtransforms.interop.pytorch import modules
+
+    return modules.call(modules.as_module(function), [], args, kwargs, True, False)
+
+
+def _check_adoptable(name: str, model: Any) -> None:
+    if not (_is_torch(model, "nn", "Module") or _is_torch(model, "Tensor")):
+        raise TypeError(
+            f"{name}: expected a torch.nn.Module or a torch.Tensor, got {type(model).__name__}"
+        )
+    if state.levels or state.region is not None:
+        raise RuntimeError(f"{name}: call it once, outside jit and the other transforms")
+
+
+@api_boundary
+def adopt(model: M) -> M:
+    """Move a PyTorch module's parameters and buffers, or one tensor, onto our storage in place.
+
+    They stay the same objects, so PyTorch's optimizers train them, and `jit` compiles such a step whole.
+    """
+    _check_adoptable("adopt", model)
+    from jtransforms.interop.pytorch import adoption
+
+    adoption.adopt(model)
+    return model
+
+
+@api_boundary
+def release(model: M) -> M:
+    """Undo `adopt` in place: the tensors, and their gradients, are PyTorch's own again."""
+    _check_adoptable("release", model)
+    from jtransforms.interop.pytorch import adoption
+
+    adoption.release(model)
+    return model
+
+
+def as_saved(thing: Any, memo: dict[Any, Any]) -> tuple[Any, ...] | None:
+    """For one of PyTorch's tensors, return what it is, and one of ours with its values."""
+    if not _is_torch(thing, "Tensor"):
+        return None
+    from jtransforms.interop.pytorch import saving
+
+    return saving.as_saved(thing, memo)
+
+
+def as_loaded(kind: str, tensor: Tensor) -> Any:
+    """Undo `as_saved`. Without PyTorch, the tensor stays ours."""
+    if kind == "adopted" or importlib.util.find_spec("torch") is None:
+        return tensor
+    from jtransforms.interop.pytorch import saving
+
+    return saving.as_loaded(kind, tensor)
+
+
+def load(file: IO[bytes], weights_only: bool) -> Any:
+    """Return what `torch.save` wrote, with our tensors in it."""
+    from jtransforms.interop.pytorch import saving
+
+    return saving.load(file, weights_only)
+
+
+def reduce_for_torch(tensor: Tensor) -> Any:
+    """Describe one of our tensors to `torch.save`, as one of PyTorch's."""
+    from jtransforms.interop.pytorch import tensors
+
+    return tensors.Proxy(tensor).__reduce_ex__(2)

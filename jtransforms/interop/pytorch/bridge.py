@@ -12,9 +12,14 @@ import numpy as np
 import torch
 
 from jtransforms.base import atomic
+from jtransforms.core import history
+from jtransforms.core.autodiff import ROOT
 from jtransforms.core.errors import Uncompilable
 from jtransforms.core.state import state
-from jtransforms.interop.pytorch import mirrors
+from jtransforms.interop.pytorch import (
+    composites,  # noqa: F401
+    mirrors,
+)
 from jtransforms.interop.pytorch.dispatch import NEEDS_PYTORCH, Interception
 from jtransforms.interop.pytorch.running import pop_modes
 from jtransforms.interop.pytorch.tensors import (
@@ -25,7 +30,9 @@ from jtransforms.interop.pytorch.tensors import (
     is_trainable,
     outlasting,
 )
-from jtransforms.tensors.tensor import Tensor
+from jtransforms.tensors import symbols
+from jtransforms.tensors.storage import Storage
+from jtransforms.tensors.tensor import Tensor, handle
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +60,9 @@ def behind(tensor: Any) -> Tensor | None:
 
 
 def has_attributes(tensor: Any) -> bool:
-    """Return whether the user has set attributes on a tensor."""
-    return len(vars(tensor)) > isinstance(tensor, Proxy)
+    """Return whether a twin would lack something: a tensor's attributes, or its class."""
+    is_parameter = is_lasting(tensor) and isinstance(tensor, torch.nn.Parameter)
+    return is_parameter or len(vars(tensor)) > isinstance(tensor, Proxy)
 
 
 is_adopted = is_lasting
@@ -80,7 +88,18 @@ def hides_state(kind: type) -> bool:
 
 
 def prepare(thing: Any) -> None:
-    """See an object before a walk looks into it."""
+    """Adopt what an optimizer keeps for adopted parameters, which each call would otherwise copy twice."""
+    if not issubclass(type(thing), torch.optim.Optimizer) or "state" not in vars(thing):
+        return
+    kept = symbols.unrecorded(thing.state)
+    for entries in (
+        x for parameter, x in kept.items() if is_lasting(parameter) and type(x) is dict
+    ):
+        for name, tensor in entries.items():
+            if type(tensor) is torch.Tensor:
+                storage = mirrors.Mirror(tensor)
+                ours = Storage(storage.value, storage.layout, is_eager=True)
+                entries[name] = Proxy(handle(ours, ours.layout), is_lasting=True)
 
 
 def tracing(action: Callable[[], Any]) -> Any:
@@ -114,6 +133,12 @@ def _check_apart() -> None:
         for x, inner in state.region.stand_ins.items()
         if type(x) is mirrors.Mirror
     ]
+    if any(
+        history.is_tracked(state.region.stand_ins[x].value, lambda at: at is ROOT) for x, _ in used
+    ):
+        raise Uncompilable(
+            "it writes a tensor that requires grad into one of PyTorch's", "Detach it.", ""
+        )
     groups: dict[int, list[tuple[Any, int]]] = {}
     for storage, version in used:
         if (tensor := storage.tensor()) is not None:

@@ -1,29 +1,39 @@
-"""Sends each call of a PyTorch function to our function of the same name."""
+"""Computes each call of a PyTorch function that reaches us.
+
+Inside a module that `functional_call` runs, and while `jit` traces, all calls do. Otherwise only those with
+one of our tensors or a proxy among their arguments do.
+"""
 
 from __future__ import annotations
 
 import functools
-import importlib
-import operator
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverloadPacket
-from torch.overrides import TorchFunctionMode, redispatch_function, resolve_name
+from torch.overrides import TorchFunctionMode, redispatch_function
 
 from jtransforms.base import atomic, dtypes
-from jtransforms.base.dtypes import DType
-from jtransforms.base.types import Size
+from jtransforms.core import history
+from jtransforms.core.autodiff import ROOT
 from jtransforms.core.checks import Undecided
 from jtransforms.core.errors import Uncompilable
-from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import state
-from jtransforms.interop.pytorch.mirrors import on_host, plainly, to_torch
-from jtransforms.interop.pytorch.substitutes import SUBSTITUTES
+from jtransforms.interop.pytorch import shadows, snapshots
+from jtransforms.interop.pytorch.arguments import (
+    as_ours,
+    as_theirs,
+    each,
+    is_container,
+    pinned,
+    tensors_in,
+)
+from jtransforms.interop.pytorch.counterparts import FIXED, counterpart, is_write, name_of
+from jtransforms.interop.pytorch.mirrors import linked, on_host, plainly, to_ours, to_torch
 from jtransforms.interop.pytorch.tensors import (
     Proxy,
+    become_proxy,
     borrowed,
     converted,
     is_lasting,
@@ -34,20 +44,26 @@ from jtransforms.interop.pytorch.tensors import (
     unsupported,
 )
 from jtransforms.staging import regions
-from jtransforms.tensors import devices, symbols
+from jtransforms.tensors import access, devices, passing, trees
 from jtransforms.tensors.tensor import Tensor
+from jtransforms.transforms.autocast import Casting
 from jtransforms.xla.tracing import is_tracing
 
-_NAMESPACES = ("", ".nn.functional", ".linalg", ".fft", ".special")
+R = TypeVar("R")
 
+#: By PyTorch's function, what takes its arguments as they are. See `composites`.
+COMPOSITES: dict[Any, Callable[..., Any]] = {}
 #: Their Python functions only call others, so one that we lack can run as it is written.
-_COMPOSITE = ("torch._lowrank", "torch.functional", "torch.nn.functional", "torch.nn.init")
-
-#: What a tensor can tell without its contents, and what a write cannot change.
-_FIXED = frozenset({"device", "dtype", "layout", "is_cpu", "is_cuda", "is_meta", "is_nested"})
-
-_REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__get__
-_DETACHING = (torch.detach, torch.Tensor.detach, vars(torch._C.TensorBase)["data"].__get__)
+_WRITTEN_IN_PYTHON = ("torch._lowrank", "torch.functional", "torch.nn.functional", "torch.nn.init")
+_members = vars(torch._C.TensorBase)
+_REQUIRES_GRAD, _GRAD_FN, _SET_DATA = (
+    _members["requires_grad"].__get__,
+    _members["grad_fn"].__get__,
+    _members["data"].__set__,
+)
+_DETACHING = (torch.detach, torch.Tensor.detach, _members["data"].__get__)
+#: These show raw memory, which PyTorch's savers read. They get that of a copy.
+_RAW = (torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Tensor.storage)
 #: The members of a tensor that belong to PyTorch's own autograd.
 _AUTOGRAD = frozenset(
     {
@@ -63,176 +79,36 @@ _AUTOGRAD = frozenset(
 )
 NEEDS_PYTORCH = (
     "it uses PyTorch's autograd on tensors that are not adopted",
-    "Call jt.adopt on their module, or detach them.",
+    "Call jt.adopt on their module, or use no_grad.",
 )
 
 
-def _each(convert: Callable[[Any], Any], items: Any) -> Any:
-    """Convert a container's items. If none changes, it stays the same object."""
-    old = list(items.values() if isinstance(items, dict) else items)
-    new = list(map(convert, old))
-    if all(map(operator.is_, old, new)):
-        return items
-    if isinstance(items, dict):
-        return dict(zip(items, new, strict=True))
-    return getattr(items, "_make", type(items))(new)
+class Interception(TorchFunctionMode):
+    """Takes the calls without a proxy too: factories, and operations on a module's own tensors."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return run(func, args, kwargs or {})
 
 
-def _is_container(thing: Any) -> bool:
-    return type(thing) in (tuple, list, dict) or hasattr(type(thing), "_make")
+def intercepted(action: Callable[[], R]) -> R:
+    """Call PyTorch code from inside a call that reached us, for which PyTorch has put the mode aside."""
+    if borrowed.copies is None and not borrowed.is_tracing:
+        return action()
+    with Interception():
+        return action()
 
 
-def unwrapped(thing: Any) -> Any:
-    """Put our tensors in place of PyTorch's, in tuples, lists and dicts too."""
-    if isinstance(thing, torch.Tensor):
-        return converted(thing)
-    return _each(unwrapped, thing) if _is_container(thing) else thing
-
-
-def wrapped(thing: Any) -> Any:
-    """Put proxies in place of our tensors, in tuples, lists and dicts too."""
-    if isinstance(thing, Tensor):
-        return Proxy(thing)
-    return _each(wrapped, thing) if _is_container(thing) else thing
-
-
-def _plain(thing: Any) -> Any:
-    if isinstance(thing, Proxy):
-        return thing if (plain := settled(thing)) is None else plain
-    return _each(_plain, thing) if _is_container(thing) else thing
-
-
-def _argument(thing: Any) -> Any:
-    if symbols.is_symbol(thing):
-        return thing
-    if isinstance(thing, torch.Tensor):
-        return converted(thing)
-    if isinstance(thing, torch.device):
-        return None  # JAX places the results
-    if isinstance(thing, (torch.layout, torch.memory_format)):
-        kind: Any = getattr(devices, type(thing).__name__)
-        name = str(thing).removeprefix("torch.")
-        return kind[name] if name in kind.__members__ else unsupported(str(thing))
-    if isinstance(thing, torch.Generator):
-        unsupported("a torch.Generator")
-    if isinstance(thing, torch.Size):
-        return tuple(thing)
-    if isinstance(thing, slice):
-        return slice(*map(_argument, (thing.start, thing.stop, thing.step)))
-    return _each(_argument, thing) if _is_container(thing) else thing
-
-
-def _result(thing: Any) -> Any:
-    if isinstance(thing, Size):
-        return torch.Size(thing)
-    return torch_dtype(thing) if isinstance(thing, DType) else wrapped(thing)
-
-
-@functools.cache
-def _counterparts() -> dict[Any, Callable[..., Any]]:
-    """Return our function for each of PyTorch's, and for each accessor of a tensor's attribute."""
-    table: dict[Any, Any] = {}
-    for path in _NAMESPACES:
-        theirs = importlib.import_module(f"torch{path}")
-        for name, ours in vars(importlib.import_module(f"jtransforms{path}")).items():
-            function = vars(theirs).get(name)
-            if callable(function) and callable(ours) and not isinstance(ours, type):
-                table.setdefault(function, ours)
-            if variant := vars(theirs).get(f"{name}_with_indices"):
-                table[variant] = functools.partial(_with_indices, ours)
-    for name in set(dir(Tensor)) & set(dir(torch.Tensor)):
-        ours, member = getattr(Tensor, name), getattr(torch.Tensor, name)
-        if not isinstance(ours, property):
-            if callable(member):
-                table.setdefault(member, functools.partial(_call_method, name))
-                if name.endswith("_") and not name.startswith("_") and name in vars(torch):
-                    table.setdefault(vars(torch)[name], table[member])
-        elif name not in _FIXED and hasattr(member, "__get__"):
-            table[member.__get__] = functools.partial(_get_attribute, name)
-            if ours.fset is not None:
-                table[member.__set__] = ours.fset
-    return table | SUBSTITUTES
-
-
-def _counterpart(func: Any) -> Callable[..., Any] | None:
-    """Find ours. An ATen operator takes the arguments of the built-in generated from its schema."""
-    table, packet = _counterparts(), getattr(func, "overloadpacket", func)
-    if isinstance(packet, OpOverloadPacket) and str(packet).startswith("aten."):
-        homes = torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase
-        builtins = (getattr(home, packet.__name__, None) for home in homes)
-        return next((table[builtin] for builtin in builtins if builtin in table), None)
-    return table.get(func)
-
-
-def _with_indices(pool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return pool(*args, **kwargs | {"return_indices": True})
-
-
-def _call_method(name: str, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(tensor, name)(*args, **kwargs)
-
-
-def _get_attribute(name: str, tensor: Tensor) -> Any:
-    return getattr(tensor, name)
-
-
-def _name(func: Any) -> str:
-    known = resolve_name(func)
-    module = getattr(func, "__module__", None) or "torch"
-    return str(known or f"{module}.{getattr(func, '__name__', func)}").removesuffix(".__get__")
-
-
-def _holds(kind: Any, thing: Any) -> bool:
-    if issubclass(type(thing), (tuple, list, dict)):
-        return any(_holds(kind, x) for x in (thing.values() if isinstance(thing, dict) else thing))
-    return issubclass(type(thing), kind)
-
-
-def _without_counterpart(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Leave to PyTorch what neither reads a tensor's contents nor makes a tensor."""
-    if isinstance(func, types.FunctionType) and func.__module__ in _COMPOSITE:
-        with Interception():
-            return redispatch_function(func, (), args, kwargs)  # type: ignore[no-untyped-call]
-    is_getter = getattr(func, "__name__", "") == "__get__"
-    attribute = getattr(func.__self__, "__name__", "") if is_getter else ""
-    if (
-        attribute in _FIXED
-        or attribute.startswith("is_")
-        or not _holds((torch.Tensor, Tensor), (args, kwargs))
-    ):
-        args, kwargs = _pinned((args, kwargs))
-        call = functools.partial(func, *args, **kwargs)
-        result = atomic.within(torch._C.DisableTorchFunctionSubclass(), call)
-        if not _holds(torch.Tensor, result):
-            return result
-    unsupported(_name(func))
-
-
-def _is_write(func: Any) -> bool:
-    name = getattr(func, "__name__", "")
-    is_operator = name.startswith("__i") and hasattr(torch.Tensor, f"__{name[3:]}")
-    return is_operator or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-
-
-def _write_to_pytorch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Change one of PyTorch's tensors by ours, outside any module."""
-
-    def plain(thing: Any) -> Any:
-        thing = converted(thing) if isinstance(thing, Proxy) else thing
-        if not isinstance(thing, Tensor):
-            return _each(plain, thing) if _is_container(thing) else thing
-        if is_tracing() or not is_plain(thing):
-            raise RuntimeError(
-                f"{_name(func)}: cannot write a traced, batched or tracked tensor into one of "
-                "PyTorch's here. Return it from the transformed function, and write it there."
-            )
-        return to_torch(thing, args[0].device)
-
-    return func(*plain(tuple(args)), **plain(kwargs))
+def _casting() -> Any:
+    """A proxy says that it is on the CPU, so that autocast counts for any device."""
+    enabled = [x for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)]
+    if not enabled:
+        return state.autocast
+    low = [dtypes.canonical(torch.get_autocast_dtype(device)) for device in enabled]
+    return Casting((("cpu", low[0]), ("cuda", low[-1]))["cpu" not in enabled :])
 
 
 def _modes() -> tuple[Any, ...]:
-    return torch.is_grad_enabled(), torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
+    return torch.is_grad_enabled(), torch.get_default_dtype(), _casting()
 
 
 def watch_modes() -> None:
@@ -240,18 +116,97 @@ def watch_modes() -> None:
     regions.watch(_modes, _modes)
 
 
-def _tensors_in(thing: Any) -> Iterator[Any]:
-    if type(thing) in (tuple, list, dict) or hasattr(type(thing), "_make"):
-        for item in thing.values() if type(thing) is dict else thing:
-            yield from _tensors_in(item)
-    elif issubclass(type(thing), (torch.Tensor, Tensor)):
-        yield thing
+def _settled(thing: Any) -> Any:
+    if issubclass(type(thing), Proxy):
+        return thing if (plain := settled(thing)) is None else plain
+    return each(_settled, thing) if is_container(thing) else thing
 
 
 def _has_history(tensor: Any) -> bool:
-    if isinstance(tensor, Proxy):
-        return tensor.link.has_history
-    return is_trainable(tensor)
+    return tensor.link.has_history if isinstance(tensor, Proxy) else is_trainable(tensor)
+
+
+def _is_on_root(tensor: Any) -> bool:
+    """Return whether `.backward()` could reach one of our tensors."""
+    ours = converted(tensor) if isinstance(tensor, Proxy) else tensor
+    dense = trees.dense_tensors(ours) if isinstance(ours, Tensor) else ()
+    return any(history.is_tracked(access.read(x), lambda level: level is ROOT) for x in dense)
+
+
+def _in_pytorch(func: Any, args: Any, kwargs: dict[str, Any], copy: Callable[[Tensor], Any]) -> Any:
+    """Let PyTorch compute a call, on copies of our tensors."""
+
+    def plain(thing: Any) -> Any:
+        if isinstance(thing, devices.device):
+            return torch.device(str(thing))
+        if isinstance(thing, (Proxy, Tensor)):
+            return copy(converted(thing) if isinstance(thing, Proxy) else thing)
+        return each(plain, thing) if is_container(thing) else thing
+
+    args, kwargs = plain(pinned((tuple(args), kwargs)))
+    return func(*args, **kwargs)
+
+
+def _write_to_pytorch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Change one of PyTorch's tensors by ours, outside any module."""
+
+    def copy(source: Tensor) -> torch.Tensor:
+        source = source if torch.is_grad_enabled() else source.detach()
+        if is_tracing() or not is_plain(source):
+            raise RuntimeError(
+                f"{name_of(func)}: cannot write a traced, batched or tracked tensor into one of "
+                "PyTorch's here. Return it from the transformed function, and write it there."
+            )
+        return to_torch(source, args[0].device)
+
+    return _in_pytorch(func, args, kwargs, copy)
+
+
+def _take_over(func: Any, target: torch.Tensor) -> None:
+    """Turn one of PyTorch's tensors into a proxy, since it is about to get a history of ours."""
+    base = target if target._base is None else target._base
+    storage = base.untyped_storage()
+    has_others = torch._C._storage_Use_Count(storage._cdata) > 2 + (base is not target)
+    if has_others or not storage.resizable() or (base.requires_grad and base.is_leaf):
+        raise RuntimeError(
+            f"{name_of(func)}: cannot write a tensor that requires grad into one of PyTorch's that is a "
+            "leaf or shares its memory. Call jt.adopt on that tensor before taking views of it."
+        )
+    ours = shadows.shadow(base).clone() if base.requires_grad else to_ours(base)
+    if base is not target:
+        become_proxy(
+            target, ours.as_strided(target.shape, target.stride(), target.storage_offset())
+        )
+    become_proxy(base, ours)
+
+
+def _without_counterpart(func: Any, args: Any, kwargs: dict[str, Any], given: list[Any]) -> Any:
+    if isinstance(func, types.FunctionType) and func.__module__ in _WRITTEN_IN_PYTHON:
+        with Interception():
+            return redispatch_function(func, (), args, kwargs)  # type: ignore[no-untyped-call]
+    is_getter = getattr(func, "__name__", "") == "__get__"
+    attribute = getattr(func.__self__, "__name__", "") if is_getter else ""
+    if attribute in FIXED or attribute.startswith("is_") or not given:
+        # It neither reads a tensor's contents nor, unless the result shows so, makes a tensor.
+        args, kwargs = pinned((args, kwargs))
+        result = atomic.within(
+            torch._C.DisableTorchFunctionSubclass(), lambda: func(*args, **kwargs)
+        )
+        if next(tensors_in(result), None) is None:
+            return result
+    elif borrowed.copies is None and not (is_tracing() or is_write(func) or "out" in kwargs):
+        ours = [
+            converted(x) if isinstance(x, Proxy) else x
+            for x in given
+            if isinstance(x, (Proxy, Tensor))
+        ]
+        if func in _RAW or all(
+            is_plain(x if torch.is_grad_enabled() else x.detach()) for x in ours
+        ):
+            return _in_pytorch(
+                func, args, kwargs, functools.partial(snapshots.snapshot, is_kept=func in _RAW)
+            )
+    unsupported(name_of(func))
 
 
 def _draw(func: Any, args: Any, kwargs: dict[str, Any], undo: list[Any]) -> Any:
@@ -262,27 +217,13 @@ def _draw(func: Any, args: Any, kwargs: dict[str, Any], undo: list[Any]) -> Any:
 def _fed_draw(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Let PyTorch itself draw before each run, so that the numbers are those of an uncompiled call."""
     if not state.region.can_assume():
-        raise Undecided(f"{_name(func)} cannot draw again in each step of a compiled loop")
+        raise Undecided(f"{name_of(func)} cannot draw again in each step of a compiled loop")
     if args and isinstance(args[0], torch.Tensor):
         like = converted(args[0])
-        blank = functools.partial(torch.empty, like.shape, dtype=torch_dtype(like.dtype))
-        args = plainly(blank), *args[1:]
-    script, draw = state.script, functools.partial(_draw, func, *_pinned((args, kwargs)))
-    return Proxy(script.fed(script.add(draw, script.count, is_pure=False)).clone())
-
-
-def _pinned(thing: Any) -> Any:
-    thing = symbols.pinned(thing)
-    return _each(_pinned, thing) if _is_container(thing) else thing
-
-
-def _without_ours(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Let PyTorch compute a call, or else refuse it so that Python asks our reflected operator."""
-    args, kwargs = _pinned((args, kwargs))
-    if args and isinstance(args[0], torch.Tensor) and _is_write(func):
-        return _write_to_pytorch(func, args, kwargs)
-    call = functools.partial(func, *args, **kwargs)
-    return atomic.within(torch._C.DisableTorchFunctionSubclass(), call)
+        args = plainly(lambda: torch.empty(like.shape, dtype=torch_dtype(like.dtype))), *args[1:]
+    script, draw = state.script, functools.partial(_draw, func, *pinned((args, kwargs)))
+    drawn = script.fed(script.add(draw, script.count, is_pure=False)).clone()
+    return Proxy(drawn.requires_grad_(bool(kwargs.get("requires_grad"))))
 
 
 def _while_tracing(
@@ -291,65 +232,109 @@ def _while_tracing(
     """Take what an uncompiled call would leave to PyTorch, or return `NotImplemented`."""
     name = getattr(getattr(func, "__self__", None), "__name__", None) or func.__name__
     is_own = bool(args) and isinstance(args[0], torch.Tensor) and not is_lasting(args[0])
-    if is_own and name in _AUTOGRAD and (_has_history(args[0]) or not isinstance(args[0], Proxy)):
-        if name == "requires_grad" and func.__name__ == "__get__":
-            return _has_history(args[0])
+    if is_own and name == "requires_grad" and func.__name__ == "__get__":
+        is_marked = _has_history(args[0]) or not isinstance(args[0], Proxy)
+        return _has_history(args[0]) if is_marked else NotImplemented
+    if name in _AUTOGRAD and (
+        any(map(_has_history, given)) or (is_own and not isinstance(args[0], Proxy))
+    ):
         raise Uncompilable(*NEEDS_PYTORCH)
     is_random = "random" in getattr(getattr(ours, "operator", None), "tags", ())
-    if (
-        is_random
-        and (not given or (is_own and name.endswith("_like")))
-        and state.script is not None
-    ):
+    is_theirs = not isinstance(kwargs.get("device"), devices.device) and state.script is not None
+    if is_random and is_theirs and (not given or (is_own and name.endswith("_like"))):
         return _fed_draw(func, args, kwargs)
     return NotImplemented
+
+
+def _joins_graphs(func: Any, given: list[Any]) -> bool:
+    """Return whether a gradient is to go on into PyTorch's graph. Its operators on our tensors copy."""
+    is_method = getattr(torch.Tensor, getattr(func, "__name__", ""), None) is func
+    is_wanted = not is_method and any(isinstance(x, Tensor) for x in given)
+    return is_wanted or any(is_lasting(x) or _is_on_root(x) for x in given)
+
+
+def _free_operand(joins: bool, tensor: torch.Tensor) -> Tensor:
+    """Outside a module, an operator's writes to one of PyTorch's tensors reach it at once."""
+    if isinstance(tensor, Proxy):
+        return converted(tensor)
+    return shadows.shadow(tensor) if joins and is_trainable(tensor) else linked(tensor)
+
+
+def _call(
+    ours: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_lent: bool, is_theirs: bool
+) -> Any:
+    """Call one of our operators in PyTorch's modes."""
+    before = state.grad_enabled, state.autocast, borrowed.is_calling, vars(dtypes.default).copy()
+    try:
+        state.grad_enabled = torch.is_grad_enabled() and (is_lent or before[0])
+        state.autocast, borrowed.is_calling = _casting(), is_theirs
+        if is_theirs:
+            dtypes.default.dtype = dtypes.canonical(torch.get_default_dtype())
+        return ours(*args, **kwargs)
+    finally:
+        state.grad_enabled, state.autocast, borrowed.is_calling, default = before
+        vars(dtypes.default).clear()
+        vars(dtypes.default).update(default)
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Compute a PyTorch function with our operators."""
     is_lent = borrowed.copies is not None
-    if not (is_lent or borrowed.is_tracing):
-        args, kwargs = _plain((args, kwargs))  # a hook or a cache may have kept a proxy
-        if not _holds(Proxy, (args, kwargs)):
-            return _without_ours(func, args, kwargs)
-    ours, given = _counterpart(func), list(_tensors_in((args, kwargs)))
+    is_eager = not (is_lent or borrowed.is_tracing)
+    if is_eager:
+        args, kwargs = _settled((args, kwargs))  # a hook or a cache may have kept a proxy
+    ours, given = counterpart(func), list(tensors_in((args, kwargs)))
+    has_ours = any(isinstance(x, Tensor) for x in given) or isinstance(
+        kwargs.get("device"), devices.device
+    )
+    if has_ours:
+        passing.answer_in_kind()
+    elif is_eager and not any(isinstance(x, Proxy) for x in given):
+        return _in_pytorch(func, args, kwargs, to_torch)
     if borrowed.is_tracing:
         watch_modes()
         result = NotImplemented if is_lent else _while_tracing(func, ours, args, kwargs, given)
         if result is not NotImplemented:
             return result
-    if ours is None:
-        return _without_counterpart(func, args, kwargs)
+    if func in COMPOSITES:
+        return COMPOSITES[func](*args, **kwargs)
+    if ours is None or func in _RAW:
+        return _without_counterpart(func, args, kwargs, given)
     if func == _REQUIRES_GRAD and is_trainable(args[0]):
         return True
-    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-        raise NotImplementedError(
-            "functional_call: torch.autocast is not supported. Cast the tensors that you pass."
-        )
-    if not (is_lent or borrowed.is_tracing) and _is_write(func) and not isinstance(args[0], Proxy):
-        return _write_to_pytorch(func, args, kwargs)
-    converted_args, named = _argument(tuple(args)), _argument(kwargs)
-    with grad_mode(torch.is_grad_enabled() and (is_lent or state.grad_enabled)):
-        result = ours(*converted_args, **named)
-    if isinstance(result, Tensor) and converted_args and result is converted_args[0]:
-        return args[0]
+    if func == _GRAD_FN and isinstance(args[0], Proxy) and args[0].link.grad_fn is not None:
+        return args[0].link.grad_fn
+    is_recording = not is_lent and torch.is_grad_enabled()
+    target = args[0] if args and isinstance(args[0], torch.Tensor) and is_write(func) else None
+    if is_eager and target is not None and not isinstance(target, Proxy):
+        if (
+            not (is_recording and state.grad_enabled and any(map(_is_on_root, given)))
+            or state.levels
+        ):
+            return _write_to_pytorch(func, args, kwargs)
+        _take_over(func, target)
+    records = is_recording and func not in _DETACHING and any(map(_has_history, given))
+    joins = records and _joins_graphs(func, given)
+    if joins and not is_eager:
+        raise Uncompilable(*NEEDS_PYTORCH)
     lasts = any(map(is_lasting, given))
-    if not (is_lent or lasts) and any(isinstance(x, Tensor) for x in given):
+    is_theirs = is_lent or lasts or not has_ours
+    convert = functools.partial(_free_operand, joins) if is_eager else converted
+    operands, named = as_ours(tuple(args), convert), as_ours(kwargs, convert)
+    result = _call(ours, operands, named, is_lent, is_theirs)
+    if (target is not None or func == _SET_DATA) and isinstance(args[0], Proxy):
+        args[0].refresh()
+    for theirs, operand in zip(
+        (*args[:1], kwargs.get("out")), (*operands[:1], named.get("out")), strict=False
+    ):
+        if result is operand and isinstance(theirs, torch.Tensor):
+            return theirs
+    if not is_theirs:
         return result
-    result = _result(result)
-    records = not is_lent and torch.is_grad_enabled() and any(map(_has_history, given))
-    records = records and func not in _DETACHING
-    for proxy in _tensors_in(result) if lasts or records else ():
-        proxy.link.is_lasting = lasts
-        proxy.link.has_history = records and dtypes.is_inexact(proxy.link.ours.dtype.dtype)
+    result = as_theirs(result, lasts)
+    for proxy in tensors_in(result) if records and not is_eager else ():
+        proxy.link.has_history = dtypes.is_inexact(proxy.link.ours.dtype.dtype)
     return result
 
 
 Proxy.handler = run
-
-
-class Interception(TorchFunctionMode):
-    """Takes the calls without a proxy too: factories, and operations on a module's own tensors."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return run(func, args, kwargs or {})

@@ -9,15 +9,16 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction, FunctionMeta, once_differentiable
 
 from jtransforms.core.grad_mode import grad_mode
-from jtransforms.interop.pytorch.dispatch import unwrapped, wrapped
+from jtransforms.interop.pytorch.arguments import involves_ours, tensors_in, unwrapped, wrapped
 from jtransforms.interop.pytorch.running import PATCHES, running
-from jtransforms.interop.pytorch.tensors import unsupported
+from jtransforms.interop.pytorch.tensors import borrowed, is_lasting
 from jtransforms.transforms.autograd import function_context
 from jtransforms.transforms.autograd.custom_function import Function
 
@@ -51,6 +52,8 @@ PATCHES.append((FunctionMeta, "__getattribute__", _look_up))
 
 
 def _forward(function: Any, is_grad_enabled: bool, /, *args: Any, **kwargs: Any) -> Any:
+    if borrowed.copies is None and not involves_ours((args, kwargs)):
+        return type.__getattribute__(function, "forward")(*args, **kwargs)
     has_context = bool(args) and isinstance(args[0], BackwardCFunction)
     with torch.set_grad_enabled(is_grad_enabled):
         result = _apply(function, *args[has_context:], **kwargs)
@@ -61,7 +64,7 @@ def _forward(function: Any, is_grad_enabled: bool, /, *args: Any, **kwargs: Any)
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     name = f"{function.__module__}.{function.__name__}"
     if name == "torch.nn.modules._functions.BackwardHookFunction":
-        unsupported("backward hooks")
+        return _with_hooks(args)
     if name == "torch.utils.checkpoint.CheckpointFunction":
         # Its backward calls PyTorch's engine, to get the gradients of this very call.
         body, _, *inputs = args
@@ -69,7 +72,48 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     if name == "torch.distributions.dirichlet._Dirichlet":
         return torch._sample_dirichlet(*args)  # ours has a derivative of its own
     with grad_mode(torch.is_grad_enabled()):
-        return wrapped(_counterpart(function).apply(*unwrapped(args), **unwrapped(kwargs)))
+        result = _counterpart(function).apply(*unwrapped(args), **unwrapped(kwargs))
+    return wrapped(result, any(map(is_lasting, tensors_in(args))))
+
+
+class _HookPoint(list[Callable[..., Any]]):
+    """The `grad_fn` with which PyTorch's code for a module's backward hooks registers them."""
+
+    register_hook = list.append
+
+    def name(self) -> str:
+        return "BackwardHookFunctionBackward"
+
+
+class _Hooked(Function):
+    """Changes nothing, and shows the gradients of all its tensors to some hooks at once."""
+
+    @staticmethod
+    def forward(ctx: Any, hooks: Callable[[], _HookPoint], *tensors: Any) -> Any:
+        ctx.hooks = hooks
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*compress(tensors, [not x for x in ctx.needs_input_grad[1:]]))
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        for hook in ctx.hooks():
+            given = wrapped(gradients)
+            gradients = (
+                running(lambda hook=hook, given=given: unwrapped(hook(given, given))) or gradients
+            )  # type: ignore[misc]
+        return None, *gradients
+
+
+def _with_hooks(tensors: tuple[Any, ...]) -> Any:
+    hooks = _HookPoint()
+    results = _Hooked.apply(lambda: hooks, *unwrapped(tensors))
+    proxies = wrapped(results, any(map(is_lasting, tensors)))
+    for ours, proxy in zip(results, proxies, strict=True):
+        if ours.requires_grad:
+            ours.register_hook(lambda _: None)  # so that no program takes the backward pass away
+        proxy.link.grad_fn = hooks
+    return proxies
 
 
 class Context:

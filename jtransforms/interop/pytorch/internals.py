@@ -14,7 +14,10 @@ from torch.autograd.function import once_differentiable
 from torch.nn.modules import transformer
 
 from jtransforms.core.state import state
-from jtransforms.interop.pytorch import functions
+from jtransforms.interop.pytorch import (
+    composites,  # noqa: F401
+    functions,
+)
 from jtransforms.interop.pytorch.mirrors import plainly
 from jtransforms.interop.pytorch.running import running
 from jtransforms.interop.pytorch.tensors import Proxy

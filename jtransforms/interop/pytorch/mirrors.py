@@ -12,6 +12,7 @@ from torch.utils.dlpack import from_dlpack
 
 from jtransforms.base import atomic, dtypes
 from jtransforms.base.types import Value
+from jtransforms.core import history
 from jtransforms.staging import regions
 from jtransforms.tensors import convert
 from jtransforms.tensors.layout import dense_layout
@@ -94,7 +95,8 @@ class Mirror(Storage):
         host = on_host(tensor)
         layout = dense_layout(host.shape, host.dtype, convert.strides_of_host(host))
         super().__init__(convert.from_host(host), layout, is_eager=True)
-        self._form, self._read = _form(tensor, host), self.value
+        self._form: Any = _form(tensor, host)
+        self._read = self.value
         self.tensor = weakref.ref(tensor, functools.partial(_mirrors.pop, id(tensor)))
         _mirrors[id(tensor)] = self
 
@@ -106,12 +108,21 @@ class Mirror(Storage):
         with atomic.lock:
             if (tensor := self.tensor()) is None:  # the function made it, and would make it again
                 self.value = self._read
-            elif _form(tensor, host := on_host(tensor)) != self._form:
+            elif self._form is None or _form(tensor, host := on_host(tensor)) != self._form:
                 return None
             elif not _same_bits(host, np.asarray(self.value)):
                 super().replace(convert.from_host(host))
             self._read = self.value
             return self
+
+    def check_holds(self, name: str, value: Value, shape: tuple[int, ...]) -> None:
+        """Refuse a value with a history, which PyTorch's tensor could not keep."""
+        super().check_holds(name, value, shape)
+        if history.is_tracked(value):
+            raise RuntimeError(
+                f"{name}: cannot write a tensor that requires grad into one of PyTorch's, of shape "
+                f"{shape}. Call jt.adopt on that tensor, or write value.detach()."
+            )
 
     def replace(self, value: Value, owned: bool = False) -> None:
         """Take a new value, and copy it into the tensor."""
@@ -127,6 +138,12 @@ def mirror(tensor: torch.Tensor) -> Mirror:
     """Return a tensor's mirror, brought up to date."""
     known = _mirrors.get(id(tensor))
     return (known and known.refreshed()) or Mirror(tensor)
+
+
+def forget(tensor: torch.Tensor) -> None:
+    """Stop following a tensor. Programs that did so are traced again."""
+    if (known := _mirrors.pop(id(tensor), None)) is not None:
+        known._form = None
 
 
 def linked(tensor: torch.Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import difflib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -153,6 +153,17 @@ def _ours(array: Any) -> Any:
     return converted(array) if isinstance(array, torch.Tensor) else array
 
 
+class _Calling(Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        vars(self)["forward"] = function
+
+
+def as_module(function: Callable[..., Any]) -> Module:
+    """Return a module that calls a function."""
+    return function if isinstance(function, Module) else _Calling(function)
+
+
 def call(
     module: Module,
     dictionaries: Sequence[Any],
@@ -163,7 +174,7 @@ def call(
 ) -> Any:
     """Return a module's result. If it assigns to a name in one of the dicts, that gets the tensor."""
     internals.check()
-    regions.follow(module, type(module).__name__)
+    regions.follow(module.forward if type(module) is _Calling else module, type(module).__name__)
     watch_modes()
     given = {
         _full_name(module, name): (dictionary, name)

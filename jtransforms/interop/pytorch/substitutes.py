@@ -13,7 +13,7 @@ import torch
 from jtransforms.base import dtypes
 from jtransforms.core import checks
 from jtransforms.interop.pytorch.experts import grouped_mm
-from jtransforms.interop.pytorch.tensors import torch_dtype, unsupported
+from jtransforms.interop.pytorch.tensors import torch_dtype
 from jtransforms.nn.utils import pad_sequence
 from jtransforms.ops.arranging.joining import cat
 from jtransforms.ops.basics.ranges import arange
@@ -24,20 +24,8 @@ from jtransforms.tensors.convert import to_tensor
 from jtransforms.tensors.tensor import Tensor
 
 
-def _require_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
-    """Accept what changes no result: the transforms have chosen what to differentiate."""
-    if tensor.requires_grad and not requires_grad:
-        unsupported("requires_grad_(False) on a tensor that grad is tracking")
-    return tensor
-
-
 def _may_need_grad(tensor: Tensor) -> bool:
     return any(access.is_differentiated(access.read(x)) for x in trees.dense_tensors(tensor))
-
-
-def _grad_fn(tensor: Tensor) -> None:
-    if _may_need_grad(tensor):
-        unsupported("Tensor.grad_fn (backward hooks need it)")
 
 
 def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
@@ -164,10 +152,7 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     _members.__reversed__: lambda tensor: tensor.flip(0) if tensor.ndim else tensor,
     _members._is_all_true: _is_all_true,
     _members.get_device: lambda tensor: -1,
-    _members.grad_fn.__get__: _grad_fn,
     _members.requires_grad.__get__: _may_need_grad,
-    _members.requires_grad.__set__: _require_grad,
-    _members.requires_grad_: _require_grad,
     _members.type: _type,
     torch._C._nn.fractional_max_pool2d: _fractional_max_pool,
     torch._C._nn.fractional_max_pool3d: _fractional_max_pool,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, NoReturn
@@ -19,6 +20,7 @@ from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.state import Level, state
 from jtransforms.dispatch.apply import copied
 from jtransforms.interop.pytorch.mirrors import (
+    forget,
     linked,
     on_host,
     place_of,
@@ -26,6 +28,7 @@ from jtransforms.interop.pytorch.mirrors import (
     to_ours,
     to_torch,
 )
+from jtransforms.interop.pytorch.snapshots import snapshot
 from jtransforms.staging import regions
 from jtransforms.tensors import access, writing
 from jtransforms.tensors.layout import preserved_strides
@@ -43,8 +46,8 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 def unsupported(name: str) -> NoReturn:
     """Refuse one of PyTorch's functions."""
     raise NotImplementedError(
-        f"functional_call: the module uses {name}, which jtransforms does not have. Write that "
-        "step with other operators."
+        f"the PyTorch code uses {name}, which jtransforms does not have. Write that step with other "
+        "operators."
     )
 
 
@@ -53,10 +56,14 @@ class Link:
     """What a proxy stands for."""
 
     ours: Tensor
+    #: The shape and the dtype that PyTorch's C code sees.
+    form: tuple[Any, ...]
     #: Whether it is an adopted tensor, or was computed from one. Any other is PyTorch's own in the end.
     is_lasting: bool = False
     #: Whether PyTorch's autograd would have recorded it, had a trace not taken the calls.
     has_history: bool = False
+    #: What PyTorch's code for backward hooks finds as its `grad_fn`.
+    grad_fn: Any = None
     #: What it stands for instead, once PyTorch has used it outside a call.
     plain: torch.Tensor | None = None
     #: If a module keeps it: its value's own storage, and the levels that were running.
@@ -67,6 +74,8 @@ class Proxy(torch.Tensor):
     """A `torch.Tensor` without data, which stands for one of ours."""
 
     link: Link
+    #: The class that it has as one of PyTorch's own tensors.
+    plain_class: ClassVar[type] = torch.Tensor
     #: Runs a PyTorch function that is called on a proxy.
     handler: ClassVar[Callable[..., Any]]
 
@@ -83,7 +92,7 @@ class Proxy(torch.Tensor):
             device=torch.device("cpu"),
             requires_grad=requires_grad,
         )
-        vars(proxy)["link"] = Link(ours, is_lasting)
+        vars(proxy)["link"] = Link(ours, (shape, ours.dtype), is_lasting)
         return proxy
 
     @classmethod
@@ -110,11 +119,40 @@ class Proxy(torch.Tensor):
                 link.leftover = storage, alive
         return link.ours
 
+    def refresh(self) -> None:
+        """Follow a change to the shape or the dtype, which PyTorch's C code reads from the proxy itself."""
+        if type(ours := self.link.ours) is Tensor and self.link.form != (
+            ours._layout.shape,
+            ours.dtype,
+        ):
+            self.link.form = ours._layout.shape, ours.dtype
+            torch._C._swap_tensor_impl(self, Proxy(ours))
+
+    def _like(self, ours: Tensor, attributes: dict[str, Any]) -> Any:
+        twin = Proxy(ours, is_lasting=self.link.is_lasting)
+        twin.__class__ = type(self)
+        vars(twin).update(attributes)
+        return twin
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "link"}
+
     def __copy__(self) -> Any:
-        return Proxy(copy.copy(converted(self)))
+        return self._like(copy.copy(converted(self)), self._attributes())
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
-        return Proxy(copy.deepcopy(converted(self), memo))
+        ours = copy.deepcopy(converted(self), memo)
+        if isinstance(self, torch.nn.Parameter):
+            ours.grad = None
+        return self._like(ours, copy.deepcopy(self._attributes(), memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle holds one of PyTorch's own tensors, and opens without this library."""
+        ours = converted(self)
+        plain = plainly(snapshot(ours).requires_grad_, ours.requires_grad)
+        plain.__class__ = self.plain_class
+        vars(plain).update(self._attributes())
+        return plainly(plain.__reduce_ex__, protocol)
 
     def jax(self) -> Any:
         """Tell `transformers`, by giving a JAX tracer, when it must not branch on contents."""
@@ -123,6 +161,30 @@ class Proxy(torch.Tensor):
         tracers: list[Any] = []
         jax.eval_shape(lambda x: tracers.append(x), 0)
         return tracers[0]
+
+
+@functools.cache
+def _proxy_class(kind: type) -> type[Proxy]:
+    """Return the class for an adopted instance of one of PyTorch's, such as `Parameter`."""
+    return (
+        Proxy if kind is torch.Tensor else type(kind.__name__, (Proxy, kind), {"plain_class": kind})
+    )
+
+
+def become_proxy(tensor: torch.Tensor, ours: Tensor) -> None:
+    """Make one of PyTorch's tensors stand for one of ours from now on."""
+    proxy, kind = Proxy(ours, is_lasting=True), _proxy_class(type(tensor))
+    forget(tensor)
+    vars(tensor)["link"] = proxy.link
+    tensor.__class__ = kind
+    torch._C._swap_tensor_impl(tensor, proxy)
+
+
+def become_plain(proxy: Proxy, values: torch.Tensor) -> None:
+    """Undo `become_proxy`, with the given tensor's contents."""
+    torch._C._swap_tensor_impl(proxy, values)
+    proxy.__class__ = proxy.plain_class
+    del vars(proxy)["link"]
 
 
 def is_trainable(array: Any) -> bool:
@@ -141,6 +203,8 @@ class Borrowed(threading.local):
     has_drawn = False
     #: Whether `jit` is tracing, and sends all of PyTorch's calls to us.
     is_tracing = False
+    #: Whether one of our operators is standing in for a function of PyTorch's.
+    is_calling = False
 
     def get(self, tensor: torch.Tensor) -> Tensor:
         """Return a tensor's copy."""

@@ -75,7 +75,7 @@ def make_dual(tensor: Any, tangent: Any, *, level: int | None = None) -> Tensor:
         )
     if direction.shape != primal.shape:
         raise RuntimeError(
-            f"make_dual: a tangent of size {tuple(direction.shape)} does not fit a tensor of size {tuple(primal.shape)}"
+            f"make_dual: the tangent has size {tuple(direction.shape)}, not {tuple(primal.shape)}"
         )
     parts = shed(access.read(primal)), shed(convert.to_value(direction, primal.dtype))
     if any(w.level.serial >= running.serial for part in parts for w in wrappers(part)):

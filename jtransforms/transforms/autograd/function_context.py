@@ -134,13 +134,20 @@ class Side:
             any([next(by_leaf) for _ in range(trees.leaf_count(entry))]) for entry in self.entries
         )
 
-    def present(self, derivatives: Values, materialize: bool) -> tuple[Any, ...]:
+    def present(
+        self, derivatives: Values, materialize: bool, is_gradient: bool = True
+    ) -> tuple[Any, ...]:
         """Arrange the derivatives of the differentiable leaves as the user's method takes them."""
         given = iter(derivatives)
         tensors = []
         for spec, differentiable in self.leaves:
             value = next(given) if differentiable else None
-            if value is None and spec is not None and materialize:
+            if (
+                value is None
+                and spec is not None
+                and materialize
+                and (is_gradient or differentiable)
+            ):
                 value = values.zeros_like(spec)
             tensors.append(None if value is None else wrap(value))
         arranged: tuple[Any, ...] = trees.unflatten(self.structure, tensors)
@@ -253,7 +260,9 @@ class UserRule:
         """Return a tangent, or `None`, for each differentiable output."""
         with self._context(saved, [tangent is not None for tangent in tangents]) as ctx:
             ctx._saved = ctx._for_forward or ctx._saved
-            returned = self.function.jvp(ctx, *self.inputs.present(tangents, self.materialize))
+            returned = self.function.jvp(
+                ctx, *self.inputs.present(tangents, self.materialize, False)
+            )
         return self.outputs.collect(f"{self.function.__name__}.jvp", "output", returned)
 
 

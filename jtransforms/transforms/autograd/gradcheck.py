@@ -83,9 +83,7 @@ def gradcheck(
         )
     primals = [given[i] for i in places]
     if any(x.dtype not in (dtypes.float64, dtypes.complex128) for x in primals):
-        warn(
-            "gradcheck: an input that requires a gradient is not of double precision, so this will likely fail"
-        )
+        warn("gradcheck: an input is not of double precision, so the check will likely fail")
 
     def call(*varied: Tensor) -> list[Tensor]:
         arguments = dict(enumerate(given)) | dict(zip(places, varied, strict=True))

@@ -1,0 +1,5 @@
+"""The names of `torch.amp`."""
+
+from jtransforms.transforms.autocast import autocast
+
+__all__ = ["autocast"]

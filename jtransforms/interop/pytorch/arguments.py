@@ -1,0 +1,98 @@
+"""Converts the arguments and the results of PyTorch's functions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from jtransforms.base.dtypes import DType
+from jtransforms.base.types import Size
+from jtransforms.interop.pytorch.tensors import (
+    Proxy,
+    converted,
+    torch_dtype,
+    unsupported,
+)
+from jtransforms.tensors import devices, symbols
+from jtransforms.tensors.tensor import Tensor
+
+
+def each(convert: Callable[[Any], Any], items: Any) -> Any:
+    """Convert a container's items. If none changes, it stays the same object."""
+    old = list(items.values() if isinstance(items, dict) else items)
+    new = list(map(convert, old))
+    if all(map(operator.is_, old, new)):
+        return items
+    if isinstance(items, dict):
+        return dict(zip(items, new, strict=True))
+    return getattr(items, "_make", type(items))(new)
+
+
+def is_container(thing: Any) -> bool:
+    """Return whether something is a plain tuple, list or dict, or a named tuple."""
+    return type(thing) in (tuple, list, dict) or hasattr(type(thing), "_make")
+
+
+def unwrapped(thing: Any) -> Any:
+    """Put our tensors in place of PyTorch's, in tuples, lists and dicts too."""
+    if isinstance(thing, torch.Tensor):
+        return converted(thing)
+    return each(unwrapped, thing) if is_container(thing) else thing
+
+
+def wrapped(thing: Any, lasts: bool = False) -> Any:
+    """Put proxies in place of our tensors, in tuples, lists and dicts too."""
+    if issubclass(type(thing), Tensor):
+        return Proxy(thing, is_lasting=lasts)
+    return each(lambda item: wrapped(item, lasts), thing) if is_container(thing) else thing
+
+
+def pinned(thing: Any) -> Any:
+    """Put values in place of symbols, in tuples, lists and dicts too."""
+    thing = symbols.pinned(thing)
+    return each(pinned, thing) if is_container(thing) else thing
+
+
+def tensors_in(thing: Any) -> Iterator[Any]:
+    """Yield the tensors of either library, in tuples, lists and dicts too."""
+    if is_container(thing):
+        for item in thing.values() if type(thing) is dict else thing:
+            yield from tensors_in(item)
+    elif issubclass(type(thing), (torch.Tensor, Tensor)):
+        yield thing
+
+
+def involves_ours(thing: Any) -> bool:
+    """Return whether PyTorch alone could not compute with some arguments."""
+    return any(isinstance(x, (Proxy, Tensor)) for x in tensors_in(thing))
+
+
+def as_ours(thing: Any, convert: Callable[[Any], Tensor]) -> Any:
+    """Return an argument as our operators take it."""
+    if symbols.is_symbol(thing):
+        return thing
+    if isinstance(thing, torch.Tensor):
+        return convert(thing)
+    if isinstance(thing, torch.device):
+        return None  # JAX places the results
+    if isinstance(thing, (torch.layout, torch.memory_format)):
+        kind: Any = getattr(devices, type(thing).__name__)
+        name = str(thing).removeprefix("torch.")
+        return kind[name] if name in kind.__members__ else unsupported(str(thing))
+    if isinstance(thing, torch.Generator):
+        unsupported("a torch.Generator")
+    if isinstance(thing, torch.Size):
+        return tuple(thing)
+    if isinstance(thing, slice):
+        return slice(*as_ours((thing.start, thing.stop, thing.step), convert))
+    return each(lambda item: as_ours(item, convert), thing) if is_container(thing) else thing
+
+
+def as_theirs(thing: Any, lasts: bool) -> Any:
+    """Return a result as PyTorch's code expects it."""
+    if type(thing) is Size:
+        return torch.Size(thing)
+    return torch_dtype(thing) if issubclass(type(thing), DType) else wrapped(thing, lasts)
