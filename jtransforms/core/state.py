@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
@@ -94,6 +95,8 @@ class State(threading.local):
     recipes: Any = None
     #: While `jit` traces, the `symbols.Script` of the Python values that differ between its calls.
     script: Any = None
+    #: While `jit` traces, the profile function that watches the user's code.
+    watcher: Any = None
     #: While an eager call is watched, each kernel that runs, with its operands and result.
     kernel_log: list[Any] | None = None
     #: An array that nothing will read again, and the list for the result of the kernel that takes it.
@@ -145,6 +148,22 @@ def restore(before: Snapshot) -> None:
         set_current_trace(trace).__enter__()
     while not was_locked and lock._is_owned():
         lock.release()
+
+
+def is_watched() -> bool:
+    """Return whether the watcher of a trace sees each call right now."""
+    return state.watcher is not None and sys.getprofile() is state.watcher
+
+
+def unwatched(action: Callable[..., Any], *args: Any) -> Any:
+    """Call the library's own code without the watcher, which would make it several times slower."""
+    if not is_watched():
+        return action(*args)
+    try:
+        sys.setprofile(None)
+        return action(*args)
+    finally:
+        sys.setprofile(state.watcher)
 
 
 def bar_shortcut() -> None:

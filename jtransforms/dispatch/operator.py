@@ -14,7 +14,7 @@ from jtransforms.base.atomic import lock
 from jtransforms.base.promotion import can_cast
 from jtransforms.base.types import NUMBER_TYPES, Number
 from jtransforms.core.errors import recover, trim_traceback, warn
-from jtransforms.core.state import snapshot, state
+from jtransforms.core.state import is_watched, snapshot, state, unwatched
 from jtransforms.dispatch.apply import Update
 from jtransforms.dispatch.arguments import Signature, subclasses_among
 from jtransforms.dispatch.feeding import without_symbols
@@ -109,6 +109,8 @@ def _entry_point(op: Operator) -> Callable[..., Any]:
             with guard:
                 if state.script is not None:
                     args, kwargs = without_symbols(op.signature, op.tags, args, kwargs)
+                    if is_watched() and not any(map(callable, (*args, *kwargs.values()))):
+                        return unwatched(functools.partial(call, *args, **kwargs))
                 if state.autocast is not None:
                     return state.autocast.run(op, args, kwargs)
                 if shortcuts and not state.levels and state.kernel_log is None:

@@ -133,7 +133,7 @@ class _Body(Region):
             and self.context.is_invariant(operands)
         ):
             return self.context.hoist(kernel, operands)
-        return kernel(*operands)
+        return super().run(op, kernel, operands)
 
 
 def present(items: Mapping[Any, Value]) -> Values:

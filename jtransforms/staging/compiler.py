@@ -403,6 +403,14 @@ class Compiler:
             if is_own and len(seen.owner) != len(seen.before):
                 self._note_growth(seen.owner)
         self.habits.lazy.update((id(array), array) for array, _, _ in old.changed_arrays())
+        if rebound := old.rebound_tensors():  # as by an assignment to `.data`
+            found = (
+                x.slot(key)
+                for x in old.seen
+                for key, value in x.before.items()
+                if id(value) in rebound
+            )
+            slots.update((slot.identity, slot) for slot in found)
         for slot, before, now in old.changed_slots():
             is_entry = before is ABSENT and (
                 type(slot.key) is not str or type(slot.holder) is objects.Items

@@ -22,6 +22,7 @@ import numpy as np
 from jtransforms.core.frames import LIBRARIES, package_of
 from jtransforms.staging import objects
 from jtransforms.staging.objects import ABSENT, Class, Fields, Holder, Items, Names, Slot, traits
+from jtransforms.tensors import viewing
 from jtransforms.tensors.symbols import SCALARS, exact_key
 from jtransforms.tensors.tensor import Tensor
 
@@ -250,20 +251,15 @@ class Heap:
             array[...] = copy
 
     def seal(self) -> None:
-        """Prepare `holds`, once the trace has been undone."""
+        """Prepare `holds`, once the trace has been undone. Its loops all run in C."""
         self._empty: list[Any] = []
         self._sized: list[Any] = []
         self._names_in: list[Iterable[Any]] = []
         self._views: list[Iterable[Any]] = []
-        promoted = {target for target, _ in self._promoted}
-        for holder, before, _, _ in self.seen:
+        for holder, before, _, owner in self.seen:
             # A promoted slot's value is an argument, and must not be kept alive either.
             is_fixed = [(id(holder.target), key) not in self._promoted for key in before]
-            before.update(
-                (key, ABSENT)
-                for key, fixed in zip(list(before), is_fixed, strict=True)
-                if not fixed
-            )
+            before.update(dict.fromkeys(compress(before, map(operator.not_, is_fixed)), ABSENT))
             if isinstance(holder, Names):
                 self._getters += map(holder.getter, compress(holder.names, is_fixed))
             elif (
@@ -273,23 +269,28 @@ class Heap:
             ):
                 self._empty.append(holder.target)
             else:
-                keys, values = holder.views()
-                self._sized.append(keys if type(holder) is objects.Members else values)
-                (self._names_in if set(map(type, keys)) <= {str} else self._views).append(keys)
-                is_mixed = id(holder.target) in promoted and not all(is_fixed)
-                self._views.append(_Chosen(values, is_fixed) if is_mixed else values)
+                self._compare(holder, owner, is_fixed)
         self._expected = self._look()
+        self._fields = [*chain.from_iterable(map(_tensor_fields, self._tensors))]
+        self._rebindings = viewing.Rebindings.count
         #: Whether the getters are all that there is to compare, apart from empty containers.
         self._is_flat = not (self._sized or self._tensors or self.arrays)
 
+    def _compare(self, holder: Holder, owner: Any, is_fixed: list[bool]) -> None:
+        keys, values = holder.views()
+        self._sized.append(keys if type(holder) is objects.Members else values)
+        is_foreign = self._bridge is not None and self._bridge.is_tensor(owner)
+        if is_foreign and len(is_fixed) == (self._bridge.behind(owner) is not None):  # type: ignore[union-attr]
+            return  # it has only the bridge's own attribute
+        # A library's object does not swap one attribute for another with the very same value.
+        if holder.target is owner or traits(type(owner)).is_users:
+            (self._names_in if set(map(type, keys)) <= {str} else self._views).append(keys)
+        if any(is_fixed):
+            self._views.append(values if all(is_fixed) else _Chosen(values, is_fixed))
+
     def _look(self) -> tuple[list[Any], list[Any]]:
         """Return what may be compared by `==`, and what must be identical."""
-        found = [*map(operator.call, self._getters)]
-        if self._tensors:
-            found += chain.from_iterable(map(_tensor_fields, self._tensors))
-        if not self._sized:
-            return [], found
-        found += chain.from_iterable(self._views)
+        found = [*map(operator.call, self._getters), *chain.from_iterable(self._views)]
         return [*map(len, self._sized), *chain.from_iterable(self._names_in)], found
 
     def holds(self, call: Any = None) -> bool:
@@ -303,12 +304,21 @@ class Heap:
             return False
         if plain != expected_plain or any(self._empty) or (self.arrays and self.changed_arrays()):
             return False
-        if all(map(operator.is_, found, expected)):
-            return True
-        if not all(map(is_alike, found, expected)):
-            return False
-        self._expected = plain, found
+        if self._rebindings != (count := viewing.Rebindings.count):
+            fields = chain.from_iterable(map(_tensor_fields, self._tensors))
+            if not all(map(operator.is_, fields, self._fields)):
+                return False
+            self._rebindings = count
+        if not all(map(operator.is_, found, expected)):
+            if not all(map(is_alike, found, expected)):
+                return False
+            self._expected = plain, found
         return True
+
+    def rebound_tensors(self) -> set[int]:
+        """Return the ids of the tensors that view something else than they did."""
+        fields = zip(self._tensors, zip(*[iter(self._fields)] * 3, strict=True), strict=True)
+        return {id(x) for x, old in fields if x._storage is not old[0]}
 
     def changed_slots(self) -> Iterator[tuple[Slot, Any, Any]]:
         """Yield the slots that differ from the sealed snapshot, with their old and new values."""

@@ -12,7 +12,7 @@ from jtransforms.base import atomic
 from jtransforms.base.types import Value
 from jtransforms.core import checks, provenance
 from jtransforms.core.primitive import Primitive, Wrapper, is_concrete
-from jtransforms.core.state import end_levels, state
+from jtransforms.core.state import end_levels, state, unwatched
 from jtransforms.core.tape import Node
 from jtransforms.tensors import access
 from jtransforms.tensors.storage import Storage, all_or_none
@@ -129,7 +129,7 @@ class Region:
 
     def run(self, op: Primitive, kernel: Callable[..., Any], operands: tuple[Value, ...]) -> Any:
         """Run a kernel."""
-        return kernel(*operands)
+        return unwatched(kernel, *operands)
 
     def release(self, storage: Storage) -> None:
         """Take over a storage that was made here and is still in use, if it holds a constant."""

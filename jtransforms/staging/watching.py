@@ -18,6 +18,7 @@ import numpy as np
 from jtransforms.base import atomic
 from jtransforms.core import frames
 from jtransforms.core.errors import Uncompilable
+from jtransforms.core.state import state
 from jtransforms.staging.heap import Heap
 from jtransforms.staging.objects import DRAW
 from jtransforms.tensors.symbols import exact_key
@@ -111,13 +112,19 @@ class Watcher:
     def run(self, action: Callable[[], R]) -> R:
         """Call a function under watch. A profiler of the user's goes on afterwards."""
         outer: Any = sys.getprofile()
+        outer_watcher = state.watcher
         self._outer = outer if callable(outer) else None
 
         def watched() -> R:
-            sys.setprofile(self._see)
+            state.watcher = self._see
+            sys.setprofile(state.watcher)
             return action()
 
-        result = atomic.restoring(watched, getattr(outer, "enable", lambda: sys.setprofile(outer)))
+        def restore() -> None:
+            state.watcher = outer_watcher
+            getattr(outer, "enable", lambda: sys.setprofile(outer))()
+
+        result = atomic.restoring(watched, restore)
         if self.restore_numpy():
             raise Uncompilable(*DRAW, self._numpy[1] if self._numpy else None)
         return result

@@ -177,8 +177,15 @@ def is_rebindable(tensor: Tensor) -> bool:
     return not is_tracing() or bool(trace_state() == tensor._origin)
 
 
+class Rebindings:
+    """Counts the changes to tensors' metadata, so that `jit` need not look at each tensor on each call."""
+
+    count = 0
+
+
 def check_rebindable(name: str, tensor: Tensor) -> None:
     """Refuse a change to a tensor's metadata that would happen only while tracing."""
+    Rebindings.count += 1
     if state.region is not None:
         state.region.note_rebinding(tensor._storage)
     if not is_rebindable(tensor):

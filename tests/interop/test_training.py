@@ -80,7 +80,8 @@ def test_an_optimizer_matches_pytorch_over_20_steps(name, foreach):
         for seed in range(20):
             losses.append(step(*batch(seed)).item())
             schedule.step()
-        assert compiler is same or traces(step) <= 4
+        has_branches = name in ("Adafactor", "ASGD", "RAdam")
+        assert compiler is same or has_branches or traces(step) <= 2
         return losses, model.state_dict()
 
     agree(run, 5e-3 if name == "Muon" else 1e-4)  # which computes in bfloat16

@@ -76,6 +76,7 @@ def release(model: Any) -> None:
         ours = converted(tensor)
         become_plain(tensor, values.requires_grad_(ours.requires_grad))
         tensor.grad = None if ours.grad is None else snapshots.snapshot(ours.grad)
+        ours.detach_()  # which programs that captured it notice
     snapshots.forget()
     for module in _modules_of(model):
         if getattr(module._compiled_call_impl, "func", None) is _call:

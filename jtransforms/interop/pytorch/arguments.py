@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from jtransforms.interop.pytorch.tensors import (
 )
 from jtransforms.tensors import devices, symbols
 from jtransforms.tensors.tensor import Tensor
+
+_PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
 def each(convert: Callable[[Any], Any], items: Any) -> Any:
@@ -56,13 +58,15 @@ def pinned(thing: Any) -> Any:
     return each(pinned, thing) if is_container(thing) else thing
 
 
-def tensors_in(thing: Any) -> Iterator[Any]:
-    """Yield the tensors of either library, in tuples, lists and dicts too."""
-    if is_container(thing):
-        for item in thing.values() if type(thing) is dict else thing:
-            yield from tensors_in(item)
-    elif issubclass(type(thing), (torch.Tensor, Tensor)):
-        yield thing
+def tensors_in(thing: Any) -> list[Any]:
+    """Return the tensors of either library, in tuples, lists and dicts too."""
+    found, pending = [], [thing]
+    for item in pending:  # which grows
+        if issubclass(kind := type(item), (torch.Tensor, Tensor)):
+            found.append(item)
+        elif kind not in _PLAIN and is_container(item):
+            pending += item.values() if kind is dict else item
+    return found
 
 
 def involves_ours(thing: Any) -> bool:
@@ -72,16 +76,18 @@ def involves_ours(thing: Any) -> bool:
 
 def as_ours(thing: Any, convert: Callable[[Any], Tensor]) -> Any:
     """Return an argument as our operators take it."""
-    if symbols.is_symbol(thing):
+    if (kind := type(thing)) in _PLAIN or issubclass(kind, symbols.Symbol):
         return thing
-    if isinstance(thing, torch.Tensor):
+    if issubclass(kind, torch.Tensor):
         return convert(thing)
+    if kind is tuple:
+        return tuple([as_ours(item, convert) for item in thing])
     if isinstance(thing, torch.device):
         return None  # JAX places the results
     if isinstance(thing, (torch.layout, torch.memory_format)):
-        kind: Any = getattr(devices, type(thing).__name__)
+        ours: Any = getattr(devices, kind.__name__)
         name = str(thing).removeprefix("torch.")
-        return kind[name] if name in kind.__members__ else unsupported(str(thing))
+        return ours[name] if name in ours.__members__ else unsupported(str(thing))
     if isinstance(thing, torch.Generator):
         unsupported("a torch.Generator")
     if isinstance(thing, torch.Size):

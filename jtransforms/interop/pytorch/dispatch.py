@@ -100,9 +100,9 @@ def intercepted(action: Callable[[], R]) -> R:
 
 def _casting() -> Any:
     """A proxy says that it is on the CPU, so that autocast counts for any device."""
-    enabled = [x for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)]
-    if not enabled:
+    if not torch._C._is_any_autocast_enabled():
         return state.autocast
+    enabled = [x for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)] or ["cuda"]
     low = [dtypes.canonical(torch.get_autocast_dtype(device)) for device in enabled]
     return Casting((("cpu", low[0]), ("cuda", low[-1]))["cpu" not in enabled :])
 
@@ -192,7 +192,7 @@ def _without_counterpart(func: Any, args: Any, kwargs: dict[str, Any], given: li
         result = atomic.within(
             torch._C.DisableTorchFunctionSubclass(), lambda: func(*args, **kwargs)
         )
-        if next(tensors_in(result), None) is None:
+        if not tensors_in(result):
             return result
     elif borrowed.copies is None and not (is_tracing() or is_write(func) or "out" in kwargs):
         ours = [
@@ -264,26 +264,28 @@ def _call(
     ours: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_lent: bool, is_theirs: bool
 ) -> Any:
     """Call one of our operators in PyTorch's modes."""
-    before = state.grad_enabled, state.autocast, borrowed.is_calling, vars(dtypes.default).copy()
+    before, own = (state.grad_enabled, state.autocast, borrowed.is_calling), dtypes.default.dtype
+    is_other = is_theirs and not is_lent and torch_dtype(own) is not torch.get_default_dtype()
     try:
         state.grad_enabled = torch.is_grad_enabled() and (is_lent or before[0])
         state.autocast, borrowed.is_calling = _casting(), is_theirs
-        if is_theirs:
+        if is_other:
             dtypes.default.dtype = dtypes.canonical(torch.get_default_dtype())
         return ours(*args, **kwargs)
     finally:
-        state.grad_enabled, state.autocast, borrowed.is_calling, default = before
-        vars(dtypes.default).clear()
-        vars(dtypes.default).update(default)
+        state.grad_enabled, state.autocast, borrowed.is_calling = before
+        if is_other:
+            vars(dtypes.default).clear()
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Compute a PyTorch function with our operators."""
     is_lent = borrowed.copies is not None
     is_eager = not (is_lent or borrowed.is_tracing)
-    if is_eager:
-        args, kwargs = _settled((args, kwargs))  # a hook or a cache may have kept a proxy
-    ours, given = counterpart(func), list(tensors_in((args, kwargs)))
+    ours, given = counterpart(func), tensors_in((*args, *kwargs.values()))
+    if is_eager and any(isinstance(x, Proxy) and not x.link.is_lasting for x in given):
+        args, kwargs = _settled((args, kwargs))  # a hook or a cache has kept one
+        given = tensors_in((args, kwargs))
     has_ours = any(isinstance(x, Tensor) for x in given) or isinstance(
         kwargs.get("device"), devices.device
     )
@@ -320,7 +322,7 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     lasts = any(map(is_lasting, given))
     is_theirs = is_lent or lasts or not has_ours
     convert = functools.partial(_free_operand, joins) if is_eager else converted
-    operands, named = as_ours(tuple(args), convert), as_ours(kwargs, convert)
+    operands, named = as_ours(tuple(args), convert), kwargs and as_ours(kwargs, convert)
     result = _call(ours, operands, named, is_lent, is_theirs)
     if (target is not None or func == _SET_DATA) and isinstance(args[0], Proxy):
         args[0].refresh()
