@@ -24,6 +24,13 @@ SECTIONS = {
         "scan",
         "utils.checkpoint.checkpoint",
     ],
+    "Training": [
+        *("adopt", "release", "call_torch", "autocast", "is_autocast_enabled", "save", "load"),
+        *(f"Tensor.{name}" for name in ("backward", "register_hook", "retain_grad")),
+        *(f"autograd.{name}" for name in ("backward", "grad", "gradcheck", "gradgradcheck")),
+        *(f"autograd.functional.{name}" for name in jt.autograd.functional.__all__),
+        *(f"autograd.forward_ad.{name}" for name in ("dual_level", "make_dual", "unpack_dual")),
+    ],
     "Grad mode": [
         "no_grad",
         "enable_grad",
