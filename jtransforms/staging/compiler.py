@@ -306,7 +306,7 @@ class Compiler:
                     scope.cases.clear()
             except (Exception, Uncompilable) as error:
                 restore(before)
-                caution = next((i for i, x in enumerate(choices) if x < plan.symbolic), None)
+                caution = next((i for i, x in enumerate(choices) if x < set(plan.symbolic)), None)
                 if caution is None or type(error) is Uncompilable:
                     return request, case, error
             else:

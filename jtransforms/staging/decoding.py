@@ -98,7 +98,8 @@ class Decoder:
         if issubclass(kind, tuple):
             return trees.assemble(kind, context, list(map(self.tree, children)))
         if kind is list or kind is dict:  # made first, since it may contain itself
-            self._reserve(node := kind())
+            node: Any = kind()
+            self._reserve(node)
             made = map(self.tree, children)
             node.extend(made) if kind is list else node.update(zip(context, made, strict=True))
             return node

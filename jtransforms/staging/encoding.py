@@ -297,7 +297,7 @@ class Arguments(Encoder):
 
     def _opens(self, node: Any) -> bool:
         kind: Any = type(node)
-        if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        if dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen:  # type: ignore[union-attr]
             return True
         is_data = dataclasses.is_dataclass(kind) or issubclass(kind, _DATA) or kind in trees.NODES
         return not callable(node) and (is_data or kind in self._habits.opened)

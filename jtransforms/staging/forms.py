@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -17,7 +17,7 @@ Form = Any
 class Static:
     """Something that stands for itself, and is compared by `key`."""
 
-    key: Hashable
+    key: Any
     value: Any = field(compare=False)
 
 
@@ -73,7 +73,7 @@ class Subclass(NamedTuple):
     """An instance of a subclass of `Tensor`, as its `_parts` describe it."""
 
     kind: Any
-    rest: Hashable
+    rest: Any
     parts: Form
 
 

@@ -53,8 +53,9 @@ class Seen(NamedTuple):
 
     def changes(self, backwards: bool = False) -> list[tuple[Any, Any]]:
         """Return the calls of `put` that lead from the snapshot to the present, or back."""
-        states = self.before, self.holder.entries()
-        return objects.differences(*states[:: -1 if backwards else 1], type(self.holder) is Holder)
+        now = self.holder.entries()
+        old, new = (now, self.before) if backwards else (self.before, now)
+        return objects.differences(old, new, type(self.holder) is Holder)
 
     def slot(self, key: Any) -> Slot:
         """Return one of the entries."""

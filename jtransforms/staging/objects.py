@@ -243,8 +243,7 @@ class Traits(NamedTuple):
     base: Any
 
 
-@functools.lru_cache(maxsize=4096)
-def traits(kind: Any) -> Traits:
+def _find_traits(kind: Any) -> Traits:
     """Look at a type."""
     package = package_of(kind.__module__)
     # A class that `type` or `make_dataclass` made names a module in which it is not found.
@@ -273,6 +272,9 @@ def traits(kind: Any) -> Traits:
     except TypeError:
         has_blank = False
     return Traits(is_closed, hides, is_users, slots, base if has_blank else None)
+
+
+traits: Callable[[Any], Traits] = functools.lru_cache(maxsize=4096)(_find_traits)
 
 
 def hides_state(thing: Any) -> bool:

@@ -204,9 +204,11 @@ class Program:
         }
         self._retreat = None
         if self._verdict is not None:
-            output = lambda form: self._places[form] - first_output
-            kept = tuple((output(self.writes[at]), place) for at, place in self._donated.items())
-            self._retreat = Retreat(output(self._verdict), kept)
+            kept = tuple(
+                (self._places[self.writes[at]] - first_output, place)
+                for at, place in self._donated.items()
+            )
+            self._retreat = Retreat(self._places[self._verdict] - first_output, kept)
         return outputs
 
     def bind(self, inputs: Inputs, arguments: Any = None) -> Call | None:

@@ -35,7 +35,7 @@ class Passing:
     """The base of `Tensor` that `isinstance` consults."""
 
     __slots__ = ()
-    __class__ = property(_class, vars(object)["__class__"].__set__)  # type: ignore[assignment]
+    __class__ = property(_class, vars(object)["__class__"].__set__)
 
 
 def _dtype(self: Any) -> Any:

@@ -38,7 +38,7 @@ SCALARS = (*NUMBERS, str, bytes, os.PathLike)
 _IMMUTABLE = (*SCALARS, complex, type, type(...), np.generic, np.dtype, dtypes.DType)
 
 
-def exact_key(value: Any) -> Hashable:
+def exact_key(value: Any) -> Any:
     """Return a key that tells 1 from 1.0 and True, and 0.0 from -0.0, and equates NaNs."""
     kind = type(value)
     if kind is float:
@@ -72,7 +72,7 @@ class Script:
 
     def __init__(self, given: list[Any], on_pin: Callable[[Any], None]) -> None:
         #: Each slot's value in the trace. The slot after the given ones is the list for `undo`.
-        self.slots = [*given, []]
+        self.slots: list[Any] = [*given, []]
         self.count = len(given)
         self.steps: list[tuple[int, Callable[..., Any], tuple[int, ...]]] = []
         #: The storages that stand for the program's fed inputs, with their slots.
@@ -87,7 +87,8 @@ class Script:
 
     def symbol(self, slot: int) -> Any:
         """Return a stand-in for a slot."""
-        return _class_for(type(self.slots[slot]))(self, slot, None)
+        kind: Any = type(self.slots[slot])
+        return _class_for(kind)(self, slot, None)
 
     def _slot(self, operand: Any) -> int:
         if isinstance(operand, Symbol):
@@ -324,6 +325,7 @@ def _defer(container: Symbol, name: str, *arguments: Any) -> None:
     if not is_free(container) or name not in _DEFERRED.get(container._kind, ()):
         getattr(pinned(container), name)(*arguments)
     elif name == "extend":
+        item: Any
         for item in list(*arguments):
             _defer(container, "append", item)
     else:
@@ -389,6 +391,7 @@ def _class_for(kind: Any) -> type[Symbol]:
         f"__{name}__": _forwarded(f"__{name}__") for name in _SPECIAL.split()
     }
     if issubclass(kind, NUMBERS) or kind is np.ndarray:
+        function: Any
         for function in (*_BINARY, *_COMPARISONS):
             members[f"__{function.__name__}__"] = _binary(function, False)
             members[f"__r{function.__name__}__"] = _binary(function, True)

@@ -123,7 +123,7 @@ class Casting(tuple[tuple[str, DType], ...]):
 def casting_with(device_type: str, dtype: DType | None) -> Casting | None:
     """Return the running casts, with those for one type of device replaced or turned off."""
     chosen = dict(state.autocast or ()) | {device_type: dtype}
-    return Casting(sorted(x for x in chosen.items() if x[1] is not None)) or None
+    return Casting(sorted((kind, x) for kind, x in chosen.items() if x is not None)) or None
 
 
 class autocast(contextlib.ContextDecorator):

@@ -168,7 +168,8 @@ def while_loop(
 
 def _unrolled(schedule: Schedule, step: Body, carry: Values, xs: Values) -> tuple[Values, Values]:
     """Do in Python what `loop` does."""
-    places, rows, written = range(schedule.length or 0), {}, {}
+    places, rows = range(schedule.length or 0), {}
+    written: dict[Any, Any] = {}
     for place in reversed(places) if schedule.reverse else places:
         x = {key: access.read(wrap(value)[place]) for key, value in xs.items()}
         carry, y = step(carry, x)

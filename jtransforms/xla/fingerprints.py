@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Literal
@@ -30,11 +31,11 @@ class Same:
         return id(self.value)
 
 
-def fingerprint(thing: Any, with_rules: bool = True) -> Hashable:
+def fingerprint(thing: Any, with_rules: bool = True) -> Any:
     """Return a key for a jaxpr, an array or a tuple of those. Equal keys mean equal results."""
     done: dict[int, Hashable] = {}
 
-    def of(item: Any) -> Hashable:
+    def of(item: Any) -> Any:
         if isinstance(item, (tuple, list)):
             return type(item), tuple(map(of, item))
         if isinstance(item, (int, float, complex)):
@@ -47,7 +48,7 @@ def fingerprint(thing: Any, with_rules: bool = True) -> Hashable:
                 )
             return done[id(item)]
         if hasattr(item, "__array__") and not isinstance(item, (type, Tracer)):
-            is_key = jax.dtypes.issubdtype(item.dtype, jax.dtypes.extended)
+            is_key = jnp.issubdtype(item.dtype, jax.dtypes.extended)
             if item.size <= _MOST_COMPARED and not is_key:
                 return item.shape, item.dtype, np.asarray(item).tobytes()
             return Same(item)
@@ -57,11 +58,11 @@ def fingerprint(thing: Any, with_rules: bool = True) -> Hashable:
             return Same(item)
         return type(item), item
 
-    def of_jaxpr(jaxpr: Any) -> Hashable:
+    def of_jaxpr(jaxpr: Any) -> Any:
         given = [*jaxpr.constvars, *jaxpr.invars]
         numbers = {var: number for number, var in enumerate(given)}
 
-        def atoms(listed: Any) -> Hashable:
+        def atoms(listed: Any) -> Any:
             return tuple(
                 [(x.aval, of(x.val)) if isinstance(x, Literal) else numbers[x] for x in listed]
             )

@@ -60,9 +60,9 @@ def adopt(model: Any) -> None:
         before, after = tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
         become_proxy(tensor, ours)
         for hook in before.values():
-            tensor.register_hook(hook)
+            tensor.register_hook(hook)  # type: ignore[no-untyped-call]
         for hook in after.values():
-            tensor.register_post_accumulate_grad_hook(hook)
+            tensor.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
     for module in _modules_of(model):
         # PyTorch calls this in place of the module's own code, and leaves it out of copies and pickles.
         module._compiled_call_impl = functools.partial(_call, module)
@@ -70,7 +70,7 @@ def adopt(model: Any) -> None:
 
 def release(model: Any) -> None:
     """Give a module's adopted tensors back to PyTorch."""
-    tensors = list(filter(is_lasting, _tensors_of(model)))
+    tensors: list[Any] = list(filter(is_lasting, _tensors_of(model)))
     plain = [snapshots.snapshot(converted(x)) for x in tensors]
     for tensor, values in zip(tensors, plain, strict=True):
         ours = converted(tensor)

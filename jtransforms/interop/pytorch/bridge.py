@@ -145,7 +145,9 @@ def _check_apart() -> None:
             groups.setdefault(mirrors.place_of(tensor), []).append((tensor, version))
     pairs = map(functools.partial(itertools.combinations, r=2), groups.values())
     for (first, written), (second, also_written) in itertools.chain.from_iterable(pairs):
-        if (written or also_written) and np.shares_memory(*map(mirrors.on_host, (first, second))):
+        if (written or also_written) and np.shares_memory(
+            mirrors.on_host(first), mirrors.on_host(second)
+        ):
             raise Uncompilable(
                 "it writes to a PyTorch tensor and uses another that shares its memory",
                 "Take the one as a view of the other inside the function.",

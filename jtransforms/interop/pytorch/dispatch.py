@@ -175,7 +175,7 @@ def _take_over(func: Any, target: torch.Tensor) -> None:
     ours = shadows.shadow(base).clone() if base.requires_grad else to_ours(base)
     if base is not target:
         become_proxy(
-            target, ours.as_strided(target.shape, target.stride(), target.storage_offset())
+            target, ours.as_strided(target.shape, target.stride(), int(target.storage_offset()))
         )
     become_proxy(base, ours)
 

@@ -85,6 +85,10 @@ class _HookPoint(list[Callable[..., Any]]):
         return "BackwardHookFunctionBackward"
 
 
+def _hooked(hook: Any, gradients: Any) -> Any:
+    return unwrapped(hook(gradients, gradients))
+
+
 class _Hooked(Function):
     """Changes nothing, and shows the gradients of all its tensors to some hooks at once."""
 
@@ -99,9 +103,7 @@ class _Hooked(Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         for hook in ctx.hooks():
             given = wrapped(gradients)
-            gradients = (
-                running(lambda hook=hook, given=given: unwrapped(hook(given, given))) or gradients
-            )  # type: ignore[misc]
+            gradients = running(functools.partial(_hooked, hook, given)) or gradients
         return None, *gradients
 
 

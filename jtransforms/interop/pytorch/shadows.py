@@ -52,7 +52,8 @@ def _pass_on(reference: weakref.ref[torch.Tensor], ours: Tensor) -> None:
 
 
 def _leaves_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    found, pending = {}, [get_gradient_edge(x).node for x in tensors]
+    found = {}
+    pending: list[Any] = [get_gradient_edge(x).node for x in tensors]
     while pending:
         if (node := pending.pop()) is not None and node not in found:
             found[node] = getattr(node, "variable", None)

@@ -47,21 +47,24 @@ def forget() -> None:
     _copies.update(dict.fromkeys(_copies, lambda: None))
 
 
+def _geometry(tensor: torch.Tensor) -> tuple[Any, Any, Any]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
 def together(tensors: Iterable[torch.Tensor]) -> dict[int, Tensor]:
     """Return a copy of each of PyTorch's tensors, by id. Those that share memory still do."""
     groups: dict[Any, dict[int, torch.Tensor]] = {}
     for tensor in tensors:
         on_host(tensor)  # which refuses what cannot be converted
         groups.setdefault((place_of(tensor), tensor.dtype), {})[id(tensor)] = tensor
-    copies = {}
+    copies: dict[int, Tensor] = {}
     for group in groups.values():
         first, *others = group.values()
-        geometry = lambda x: (x.shape, x.stride(), x.storage_offset())
-        if all(geometry(x) == geometry(first) for x in others):
+        if all(_geometry(x) == _geometry(first) for x in others):
             ours = to_ours(first)
             copies |= {key: ours if x is first else ours.detach() for key, x in group.items()}
         else:
             count = first.untyped_storage().nbytes() // first.element_size()
             flat = to_ours(first.detach().as_strided((count,), (1,), 0))
-            copies |= {key: flat.as_strided(*geometry(x)).detach() for key, x in group.items()}
+            copies |= {key: flat.as_strided(*_geometry(x)).detach() for key, x in group.items()}
     return copies

@@ -152,11 +152,11 @@ def gradgradcheck(
 ) -> bool:
     """Apply `gradcheck` to the gradient, as a function of the inputs and of `grad_outputs`."""
     given = _tuple(inputs)
-    call = lambda xs: [
-        y
-        for y in map(convert.as_array_like, _tuple(func(*xs)))
-        if _is_inexact(y) and y.requires_grad
-    ]
+
+    def call(xs: Sequence[Any]) -> list[Tensor]:
+        results = map(convert.as_array_like, _tuple(func(*xs)))
+        return [y for y in results if _is_inexact(y) and y.requires_grad]
+
     if grad_outputs is None:
         like = call(given)
         grad_outputs = [
