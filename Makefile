@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs, in .venv-<extra>.
 PYTHON ?= python3
 
-.PHONY: demo test lint stubs conformance numerics notebooks bench
+.PHONY: demo test lint stubs conformance numerics sizes notebooks bench
 .PRECIOUS: .venv-%/.ready
 
 .venv-%/.ready: pyproject.toml
@@ -21,12 +21,16 @@ conformance: .venv-tests/.ready
 numerics: .venv-tests/.ready
 	.venv-tests/bin/python -m tools.numerics
 
+sizes: .venv-tests/.ready
+	.venv-tests/bin/python -m tools.sizes
+
 notebooks: .venv-tests/.ready
 	.venv-tests/bin/pip install --quiet --editable '.[notebooks]'
 	.venv-tests/bin/python -m tools.notebooks
 
 bench: .venv-tests/.ready
 	.venv-tests/bin/python -m benchmarks --write docs/performance.md
+	.venv-tests/bin/python -m benchmarks.dynamic --write docs/performance.md
 
 lint: .venv-tests/.ready
 	.venv-tests/bin/pip install --quiet --editable '.[lint]'

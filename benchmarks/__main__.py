@@ -7,7 +7,6 @@ import argparse
 import inspect
 import os
 import platform
-import re
 import subprocess
 import sys
 import time
@@ -22,7 +21,7 @@ import torch
 
 import jtransforms as jt
 from benchmarks import contestants, ragged
-from benchmarks.measure import check, peak_megabytes, seconds
+from benchmarks.measure import check, figure, peak_megabytes, replace_figures, seconds, table
 from benchmarks.programs import PROGRAMS
 
 OURS = "jtransforms"
@@ -92,16 +91,6 @@ def overheads():
     found["`maml_sine` without jit"] = list(seconds(dict(enumerate(runs))).values())
     found["import"] = [import_seconds(OURS), import_seconds("jax")]
     return found
-
-
-def figure(number):
-    """Show three significant digits, without an exponent."""
-    return f"{float(f'{number:.3g}'):.10g}"
-
-
-def table(header, rows):
-    lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def report(names, races, tenths, small):
@@ -182,8 +171,7 @@ def main():
         print(f"finished {program}", file=sys.stderr, flush=True)
     print(text := report(names, races, tenths, small))
     if options.write:
-        marked = re.compile(r"(?<=<!-- figures -->\n).*(?=\n<!-- end of figures -->)", re.DOTALL)
-        options.write.write_text(marked.sub(lambda _: text, options.write.read_text()))
+        replace_figures(options.write, "figures", text)
         draw(names, races, options.write.with_suffix(".png"))
 
 

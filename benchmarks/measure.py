@@ -59,3 +59,19 @@ def peak_megabytes(run):
         return _status("VmHWM") - before
     except (OSError, AttributeError, TypeError):
         return float("nan")
+
+
+def figure(number):
+    """Show three significant digits, without an exponent."""
+    return f"{float(f'{number:.3g}'):.10g}"
+
+
+def table(header, rows):
+    lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def replace_figures(page, name, text):
+    """Put text between the two comments in a page that have a name."""
+    marked = re.compile(rf"(?<=<!-- {name} -->\n).*(?=\n<!-- end of {name} -->)", re.DOTALL)
+    page.write_text(marked.sub(lambda _: text, page.read_text()))

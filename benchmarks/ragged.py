@@ -11,9 +11,9 @@ from benchmarks.programs import normal
 WIDTH, HEADS, LONGEST = 256, 4, 512
 
 
-def data(sequences):
+def data(sequences, seed=0):
     """Return the weights and the sequences. One has 512 tokens, and the median about 40."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     lengths = [LONGEST, *rng.lognormal(3.7, 0.9, sequences - 1).clip(4, LONGEST).astype(int)]
     weights = normal(
         0, 0.05, qkv=(WIDTH, 3 * WIDTH), up=(WIDTH, 4 * WIDTH), down=(4 * WIDTH, WIDTH)
@@ -36,17 +36,21 @@ def nested(weights, parts, gradient):
     return lambda: jax.block_until_ready(step(w, x))
 
 
-def padded(weights, parts, gradient):
+def padded_batch(parts):
     x = jnp.stack([np.pad(part, ((0, LONGEST - len(part)), (0, 0))) for part in parts])
-    keep = jnp.arange(LONGEST) < jnp.array([len(part) for part in parts])[:, None]
+    return x, jnp.arange(LONGEST) < jnp.array([len(part) for part in parts])[:, None]
 
-    def loss(w, x, keep):
-        q, k, v = (t.reshape(*keep.shape, HEADS, -1) for t in jnp.split(x @ w["qkv"], 3, -1))
-        h = x + jax.nn.dot_product_attention(q, k, v, mask=keep[:, None, None]).reshape(x.shape)
-        return jnp.sum((h + jnp.tanh(h @ w["up"]) @ w["down"]) ** 2 * keep[..., None])
 
-    step, w = jax.jit(jax.grad(loss) if gradient else loss), jax.device_put(weights)
-    return lambda: jax.block_until_ready(step(w, x, keep))
+def padded_loss(w, x, keep):
+    q, k, v = (t.reshape(*keep.shape, HEADS, -1) for t in jnp.split(x @ w["qkv"], 3, -1))
+    h = x + jax.nn.dot_product_attention(q, k, v, mask=keep[:, None, None]).reshape(x.shape)
+    return jnp.sum((h + jnp.tanh(h @ w["up"]) @ w["down"]) ** 2 * keep[..., None])
+
+
+def padded(weights, parts, gradient):
+    step = jax.jit(jax.grad(padded_loss) if gradient else padded_loss)
+    w, batch = jax.device_put(weights), padded_batch(parts)
+    return lambda: jax.block_until_ready(step(w, *batch))
 
 
 def looped(weights, parts, gradient):

@@ -12,8 +12,8 @@ def load() -> ModuleType:
     """Import all that adds methods to `Tensor`, then the inverses and the batch rules. Return `rules`."""
     for module in pkgutil.walk_packages(jtransforms.ops.__path__, "jtransforms.ops."):
         importlib.import_module(module.name)
-    for name in ("copying", "ufuncs"):
-        importlib.import_module(f"jtransforms.interop.{name}")
+    for name in ("padded.dispatch", "interop.copying", "interop.ufuncs"):
+        importlib.import_module(f"jtransforms.{name}")
     package = Path(__file__).parent
     if not (package / "rules").is_dir():  # in a checkout, they lie beside the package
         jtransforms.__path__.append(str(package.parent))

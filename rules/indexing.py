@@ -14,7 +14,7 @@ from jtransforms.ops.indexing.kernels import Address
 from . import families
 from .helpers import batch_rule, batch_size, bdim_to_front, ensure_bdim, logical_rank, pad_to_rank
 
-families.variadic_bdims(kernels.rank_p, kernels.match_p)
+families.variadic_bdims(kernels.rank_p)
 
 
 def _batched(at: Address, in_array: bool, indices: Sequence[Pair]) -> tuple[Address, list[Value]]:

@@ -94,6 +94,12 @@ class VmapLevel(Level):
     home: Any = None
     #: What to raise if the function returns: it was sent to a `raise` that only some examples reach.
     disagreement: Exception | None = None
+    #: Whether its examples differ in size, and were padded.
+    is_padded = False
+    #: Whether Python has used one of its run-time sizes, as a loop over a selection does.
+    has_sized = False
+    #: Why it has to start again with fewer examples, if it has to.
+    split: str | None = None
 
     def __init__(self, size: int, randomness: str = "error", first: Value = None) -> None:
         super().__init__()
@@ -102,6 +108,7 @@ class VmapLevel(Level):
         self.can_stage = first is None or randomness != "different"
         self.size = size
         self.randomness = randomness
+        self.overwritten = {}
 
     def signature(self) -> tuple[Any, ...]:
         """Return the kind, the batch size and the randomness mode."""

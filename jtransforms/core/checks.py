@@ -75,6 +75,11 @@ def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], me
             bad = is_bad(array) if bad is None else provenance.evaluate(bad)
             if bad.any():
                 raise error(message.replace("{}", str(np.asarray(_first_bad(array, bad)))))
+    elif state.region is not None and state.region.is_symbolic:
+        if 0 not in array.shape:
+            bad = is_bad(array := jax.lax.stop_gradient(array))
+            detail = _first_bad(array, bad).real.astype(jnp.int64)
+            state.region.failures.append((jnp.where(bad.any(), detail, PASSED), error, message))
     elif state.recorder is not None and state.recorder.is_current():
         state.recorder.mark_check(array, is_bad, error, message)
     elif array.size and state.region is not None and state.region.checks:
@@ -85,6 +90,15 @@ def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], me
             bad = is_bad(array) if bad is None else bad
             code = jnp.where(bad.any(), _code(error, message), 0)
             record_fault(jnp.stack([code, _first_bad(array, bad).real.astype(jnp.int64)]))
+
+
+#: Where a value holds the number for a check's message, this says that the check has passed.
+PASSED = 1 - 2**63
+
+
+def has_failed(detail: Any) -> Any:
+    """Return whether such a number is not `PASSED`."""
+    return detail != PASSED
 
 
 def _is_split(array: Value) -> bool:

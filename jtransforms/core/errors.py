@@ -39,6 +39,8 @@ class Uncompilable(BaseException):
 
 def warn(message: str) -> None:
     """Issue a `UserWarning` from the nearest line of the user's code."""
+    if state.region is not None and state.region.is_symbolic:
+        return state.region.warnings.append(message)  # type: ignore[no-any-return]
     bar_shortcut()
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and _is_hidden(frame):

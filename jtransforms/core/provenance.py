@@ -48,6 +48,8 @@ def note(
 ) -> None:
     """Remember how a traced result was made. Unless the kernel `is_fixed`, that is for this call only."""
     is_lasting = is_fixed and all(map(is_constant, operands))
+    if state.region is not None and state.region.is_symbolic:
+        return
     if not is_lasting and (state.recipes is None or not all(map(can_evaluate, operands))):
         return
     outputs = enumerate(result) if isinstance(result, (tuple, list)) else [(None, result)]

@@ -27,6 +27,9 @@ class Level:
     can_stage = False
     #: Whether its wrappers' tags are edges of a tape, which differ from call to call.
     has_tape = False
+    #: If it may have to start again, the first values of the older storages that were written under it.
+    #: An ellipsis stands for a change that cannot be undone.
+    overwritten: dict[Any, Value] | None = None
 
     def __init__(self) -> None:
         #: Unique, and greater than that of every enclosing level.
@@ -42,6 +45,8 @@ class Level:
         self.pinned: dict[Any, list[Any]] = {}
         #: The parts of the pinned storages that were read under this level, one entry a read.
         self.reached: dict[Any, list[Any]] = {}
+        #: What masks were found to select.
+        self.searched: dict[Any, Any] = {}
 
     def __enter__(self) -> Self:
         self.alive = True
@@ -53,6 +58,7 @@ class Level:
         self.alive = False
         self.admitted.clear()
         self.pinned.clear()
+        self.searched.clear()
 
     def process(self, op: Any, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
         """Run `op`, given that this is the highest level among its operands."""

@@ -31,6 +31,11 @@ class Parameter:
     convert: Callable[[Any], Any]
 
     @property
+    def is_data(self) -> bool:
+        """Whether it is declared to take tensors, and so is no size."""
+        return self.convert in (_tensor, _tensors, _operand, _array_or_other)
+
+    @property
     def takes_tensors(self) -> bool:
         """Whether it takes a tensor as well as a number."""
         return self.convert is _factor or {Tensor, int} <= self.ready
@@ -117,6 +122,8 @@ def parameter_for(annotation: object) -> Parameter:
         )
     if words == {"Factor"}:
         return Parameter(_NUMBERS, _factor)
+    if words == {"DataSize"}:
+        return Parameter(_NUMBERS, functools.partial(_factor))
     if words == {"DType"}:
         return Parameter(frozenset({type(None)}), _dtype)
     if words and words <= scalars | {"Dims", "Sequence", "Shape", "str", "tuple", "list"}:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jtransforms.base.atomic import lock
 from jtransforms.base.promotion import can_cast
-from jtransforms.base.types import NUMBER_TYPES, Number
+from jtransforms.base.types import NUMBER_TYPES, Number, Size
 from jtransforms.core.errors import recover, trim_traceback, warn
 from jtransforms.core.state import is_watched, snapshot, state, unwatched
 from jtransforms.dispatch.apply import Update
@@ -22,6 +22,7 @@ from jtransforms.dispatch.shortcuts import Shortcuts
 from jtransforms.dispatch.tags import HOST, SUBSCRIPT, VIEW, Tags
 from jtransforms.tensors import access, trees, viewing, writing
 from jtransforms.tensors.convert import as_array_like
+from jtransforms.tensors.extents import Length
 from jtransforms.tensors.methods import Methods
 from jtransforms.tensors.storage import all_or_none
 from jtransforms.tensors.tensor import Tensor
@@ -32,6 +33,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 Operand: TypeAlias = Tensor | Number
 #: A parameter that PyTorch reads as a number, such as `alpha`. A batched or traced one stays 0-d.
 Factor: TypeAlias = Tensor | Number
+#: A size that may be data. A Python integer that changes is compiled for, not made an input.
+DataSize: TypeAlias = Tensor | int
 
 
 @dataclass(eq=False)
@@ -91,6 +94,7 @@ OPERATORS: dict[str, Operator] = {}
 METHODS: dict[str, Any] = {}
 
 
+_SIZES = frozenset({tuple, list, Size})
 _NO_SHORTCUT = (*VIEW, *HOST, *SUBSCRIPT, "attribute")
 
 
@@ -119,7 +123,8 @@ def _entry_point(op: Operator) -> Callable[..., Any]:
                         return result
                 if not kwargs and state.recorder is None:
                     for argument, types in zip(args, ready, strict=False):
-                        if type(argument) not in types:
+                        kind = type(argument)
+                        if kind not in types or (kind in _SIZES and Length in map(type, argument)):
                             break
                     else:
                         return function(*args)

@@ -29,3 +29,5 @@ HOST: Tags = ("host",)
 TAKES_NUMBERS: Tags = ("takes numbers",)
 #: Takes what stands between square brackets.
 SUBSCRIPT: Tags = ("subscript",)
+#: Reads or changes only what autograd knows of its input.
+METADATA: Tags = ("metadata",)

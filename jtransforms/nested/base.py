@@ -8,11 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 from jtransforms.base.dtypes import DType
-from jtransforms.base.types import Shape, Value
+from jtransforms.base.types import Shape, Size, Value
 from jtransforms.dispatch.operator import Operator
 from jtransforms.nested.tables import Table
 from jtransforms.tensors import devices
 from jtransforms.tensors.tensor import Tensor
+
+
+class Unpacked(NotImplementedError):
+    """A call has no packed form. It reaches the user if no loop over the components can stand in."""
 
 
 class Call:
@@ -67,13 +71,13 @@ class Call:
         return Call(self.op, args, {name: each(value) for name, value in self.kwargs.items()})
 
     def run(self) -> Any:
-        """Run the operator's dense definition."""
-        return self.op.function(*self.args, **self.kwargs)
+        """Run the operator on tensors that are not nested."""
+        return self.op.run(self.args, dict(self.kwargs))
 
     def refuse(self, detail: str = "") -> NoReturn:
         """Raise the error for a call that nested tensors do not support."""
         shapes = " and ".join(tensor._describe() for tensor in self.nested())
-        raise NotImplementedError(
+        raise Unpacked(
             f"{self.name}{detail and ' '}{detail} is not supported for a nested tensor of shape "
             f"{shapes}. Write it for one component, and run that with jt.vmap(function)(nested); or "
             "convert the tensor with to_padded_tensor or unbind."
@@ -100,6 +104,10 @@ H = TypeVar("H", bound=Handler)
 
 #: By an operator's name, or by a tag in angle brackets for the operators that have none.
 HANDLERS: dict[str, Handler] = {}
+
+
+#: The handlers that take a `Turned` tensor too.
+TAKE_TURNED: set[Handler] = set()
 
 
 def handles(*names: str) -> Callable[[H], H]:
@@ -135,7 +143,19 @@ class NestedTensor(Tensor):
         call, handler = Call(op, args, kwargs), _handler_for(op)
         if not all(type(x) is Tensor or isinstance(x, NestedTensor) for x in call.tensors()):
             return NotImplemented
-        return call.refuse() if handler is None else handler(call)
+        is_turned = any(type(x) is Turned for x in call.nested())
+        try:
+            if handler is None or (is_turned and handler not in TAKE_TURNED):
+                call.refuse()
+            return handler(call)
+        except Unpacked:
+            if (result := cls._loop(call)) is NotImplemented:
+                raise
+            return result
+
+    @staticmethod
+    def _loop(call: Call) -> Any:
+        """See `looping.each_component`."""
 
     def __getattr__(self, name: str) -> Any:
         # Whatever needs a dense tensor's shape or storage ends up here: those slots stay empty.
@@ -157,7 +177,7 @@ class NestedTensor(Tensor):
         """True."""
         return True
 
-    def stride(self, dim: Any = None) -> NoReturn:
+    def stride(self, dim: Any = None) -> Any:
         """Raise: each component has strides of its own."""
         raise RuntimeError(
             f"a nested tensor of shape {self._describe()} has no strides. Ask one of its components."
@@ -223,6 +243,58 @@ class NestedTensor(Tensor):
         return self._buffer, _Shell(self)
 
 
+class Turned(NestedTensor):
+    """A view of a nested tensor with the batch as a later dimension, as layers without `batch_first` take."""
+
+    __slots__ = ("_batch", "_inner")
+
+    def __init__(self, inner: NestedTensor, batch: int) -> None:
+        self._inner, self._batch, self._buffer = inner, batch, inner._buffer
+
+    def _moved(self, items: Sequence[Any]) -> tuple[Any, ...]:
+        """Move the entry for the batch from the front to its place."""
+        return (*items[1 : self._batch + 1], items[0], *items[self._batch + 1 :])
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions, the batch included."""
+        return self._inner.ndim
+
+    @property
+    def shape(self) -> Size:
+        """The size of each dimension."""
+        return Size(self._moved(self._inner.shape))
+
+    def size(self, dim: Any = None) -> Any:
+        """Return the shape, or the size of one dimension."""
+        return self.shape if dim is None else self._inner.size(self._moved(range(self.ndim))[dim])
+
+    def __repr__(self) -> str:
+        return f"{self._inner!r}.movedim(0, {self._batch})"
+
+    def _regular_sizes(self) -> tuple[int | None, ...]:
+        return self._moved(self._inner._regular_sizes())
+
+    def _with(self, buffer: Tensor) -> Any:
+        return Turned(self._inner._with(buffer), self._batch)
+
+    def _fit(self, name: str, other: Any) -> Tensor:
+        return self._inner._fit(name, other.movedim(self._batch, 0))
+
+    def _parts(self) -> tuple[Any, Any]:
+        parts, rest = self._inner._parts()
+        return parts, (type(self._inner), rest, self._batch)
+
+    @classmethod
+    def _from_parts(cls, parts: Any, rest: Any) -> Tensor:
+        return cls(rest[0]._from_parts(parts, rest[1]), rest[2])
+
+    def _map(self, name: str, *_: Any) -> NoReturn:
+        raise ValueError(
+            f"{name}: move the batch of a nested tensor of shape {self._describe()} to the front"
+        )
+
+
 class _Shell:
     """What a derivative with respect to a nested tensor, or of one, has in common with it."""
 
@@ -232,7 +304,7 @@ class _Shell:
     def unflatten(self, children: Sequence[Any]) -> Any:
         (buffer,) = children
         if not isinstance(buffer, Tensor):
-            return f"<nested tensor of shape {self.like._describe()}>"
+            return None if buffer is None else f"<nested tensor of shape {self.like._describe()}>"
         if type(buffer) is not Tensor or buffer.shape != self.like._buffer.shape:
             raise NotImplementedError(
                 f"a Jacobian that involves a nested tensor of shape {self.like._describe()} has no "

@@ -11,7 +11,7 @@ from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Value
 from jtransforms.core import checks
 from jtransforms.nested import jagged, tables
-from jtransforms.nested.base import Call, handles
+from jtransforms.nested.base import Call, Unpacked, handles
 from jtransforms.nested.jagged import JaggedTensor, gathered
 from jtransforms.nested.rows import NOWHERE, Rows, put_rows, take_rows
 from jtransforms.nested.strided import Geometry, StridedTensor, viewing_all
@@ -23,7 +23,7 @@ _ALL = slice(None)
 
 
 def _refuse(x: Any, what: str) -> Any:
-    raise NotImplementedError(
+    raise Unpacked(
         f"{what} is not supported for a nested tensor of shape {x._describe()}. Index each component "
         "with jt.vmap(function)(nested), or convert the tensor with to_padded_tensor or unbind."
     )

@@ -58,7 +58,8 @@ def _relative(xp: Any, offsets: Any, window: Any) -> Any:
     return offsets - window[0]
 
 
-def _grid(xp: Any, starts: Any, lengths: Any, width: int) -> Any:
+def grid(xp: Any, starts: Any, lengths: Any, width: int) -> Any:
+    """A formula for the rows of some components, each padded with `NOWHERE`."""
     columns = xp.arange(width)
     return xp.where(columns < lengths[:, None], starts[:, None] + columns, NOWHERE)
 
@@ -123,6 +124,13 @@ class JaggedTensor(NestedTensor):
         """Return the shape, or the size of one dimension."""
         return self.shape if dim is None else self.shape[shapes.wrap_dim(dim, self.ndim)]
 
+    def stride(self, dim: Any = None) -> Any:
+        """Return the strides, or that of one dimension. A placeholder stands for one that is ragged."""
+        inner = self._buffer.stride()
+        strides = [RaggedSize(self._rows) if n > inner[self._dim - 1] else n for n in inner]
+        found = RaggedSize(self._rows), *strides
+        return found if dim is None else found[shapes.wrap_dim(dim, self.ndim)]
+
     def _shown(self) -> Tensor:
         """Return what `values()` gives."""
         window = self._rows.window
@@ -163,9 +171,9 @@ class JaggedTensor(NestedTensor):
                 f"{self._describe()}"
             )
         shapes.check_size("to_padded_tensor", shape, self.dtype)
-        grid = derive(_grid, rows.starts(), rows.sizes(), sizes=(shape[self._dim],))
-        keep = wrap(derive(_is_somewhere, grid))[(..., *[None] * (self.ndim - 2))]
-        padded = choose(keep, take_rows(self._rows_first(), grid), padding).movedim(1, self._dim)
+        places = derive(grid, rows.starts(), rows.sizes(), sizes=(shape[self._dim],))
+        keep = wrap(derive(_is_somewhere, places))[(..., *[None] * (self.ndim - 2))]
+        padded = choose(keep, take_rows(self._rows_first(), places), padding).movedim(1, self._dim)
         extra = [amount for n, m in zip(padded.shape, shape, strict=True) for amount in (m - n, 0)]
         return (pad(padded, extra[::-1], value=padding) if any(extra) else padded).contiguous()
 

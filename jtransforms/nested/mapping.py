@@ -1,174 +1,226 @@
-"""`vmap` over the components of nested tensors: those of equal size run as one batch."""
+"""`vmap` over the components of nested tensors: they run in groups, each as one batch."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jtransforms.base.types import Value
+from jtransforms.core.batching import BatchedTensor, VmapLevel
 from jtransforms.nested import tables
 from jtransforms.nested.base import Call, NestedTensor, each_result
 from jtransforms.nested.construction import as_nested_tensor, from_dense
-from jtransforms.nested.jagged import JaggedTensor, gathered
-from jtransforms.nested.rows import running_total, take_rows
+from jtransforms.nested.jagged import JaggedTensor, grid
+from jtransforms.nested.rows import Rows, take_rows
+from jtransforms.nested.stacking import joined, nested_from, picked
 from jtransforms.nested.strided import Geometry, StridedTensor
-from jtransforms.nested.tables import Table
-from jtransforms.ops.arranging.joining import cat
+from jtransforms.nested.tables import derive
+from jtransforms.nested.tiers import longest_first, tiers_for
 from jtransforms.tensors import access, trees
-from jtransforms.tensors.tensor import Tensor
-from jtransforms.transforms.chunking import Rehearsal, Run
-from jtransforms.transforms.vmap import vmap
+from jtransforms.tensors.extents import Extent
+from jtransforms.tensors.padded import PaddedTensor, along
+from jtransforms.tensors.tensor import Tensor, wrap
+from jtransforms.transforms.chunking import Ragged, Rehearsal, Restart, Run
+from jtransforms.transforms.vmap import Nesting, one_by_one, vmap
+
+
+class _Group(NamedTuple):
+    """Examples that run as one batch."""
+
+    #: Their positions, as a table.
+    members: Value
+    #: By the position of each nested argument, where its components' elements are.
+    places: dict[int, Value]
+    #: By the position of each padded argument, their lengths and all else that makes a `Count`.
+    lengths: dict[int, tuple[Value, int, int]]
 
 
 class _Argument:
     """A mapped argument, whose examples are copied out in groups, and back if they change."""
 
     def __init__(self, name: str, tensor: Any, dim: int) -> None:
-        self.tensor, self.dim = tensor, dim
-        self.is_nested = isinstance(tensor, NestedTensor)
+        self.tensor: Any = tensor._dense(name) if type(tensor) is PaddedTensor else tensor
+        self.dim, self.is_nested = dim, isinstance(tensor, NestedTensor)
         if self.is_nested and dim:
             raise ValueError(
                 f"{name}: a nested tensor of shape {tensor._describe()} can be mapped only over its "
                 f"components, with in_dim=0; got {dim}"
             )
-        self.count = tensor.size(dim)
-        self.shapes = tensor._shapes(name) if self.is_nested else np.zeros((self.count, 0), int)
-        self._find = tensor._places(name) if self.is_nested else None
-        self.storage = access.locate(tensor._buffer if self.is_nested else tensor)
-        self._copies: list[tuple[Value, Tensor]] = []
+        self.storage = access.locate(tensor._buffer if self.is_nested else self.tensor)
 
-    def take(self, members: Table) -> Tensor:
-        """Return a copy of some examples of one shape."""
-        if self._find is None:
-            places = tables.constant(members)
-            copy = take_rows(self.tensor.movedim(self.dim, 0), places).movedim(0, self.dim)
+    def take(self, places: Value) -> Tensor:
+        """Return a copy of some examples."""
+        if self.is_nested:
+            return cast(Tensor, self.tensor._take(places))
+        return take_rows(self.tensor.movedim(self.dim, 0), places).movedim(0, self.dim)
+
+    def put(self, places: Value, copy: Tensor) -> None:
+        """Undo `take`."""
+        if self.is_nested:
+            self.tensor._put(places, copy)
         else:
-            empty = [n or 0 for n in self.tensor._regular_sizes()[1:]]
-            places = self._find(members, tuple(self.shapes[members[0]] if self.count else empty))
-            copy = self.tensor._take(places)
-        self._copies.append((places, copy))
-        return copy
-
-    def written(self) -> list[tuple[Value, Tensor]]:
-        """Return the copies that the function changed, with their places."""
-        return [(places, copy) for places, copy in self._copies if access.locate(copy).version]
-
-    def write_back(self) -> None:
-        """Give the caller's tensor the function's changes."""
-        for places, copy in self.written():
-            if self.is_nested:
-                self.tensor._put(places, copy)
-            else:
-                self.tensor.index_copy_(self.dim, places, copy)
+            self.tensor.index_copy_(self.dim, wrap(places), copy)
 
 
-def _groups(name: str, arguments: Sequence[_Argument], chunk: int | None) -> list[Table]:
-    counts = [argument.count for argument in arguments]
-    if len(set(counts)) > 1:
-        raise ValueError(
-            f"{name}: the mapped dimensions must have the same size, got {counts}. Check in_dims, "
-            "and use None for inputs that the examples share."
-        )
-    by_shapes = collections.defaultdict(list)
-    for position, shapes in enumerate(np.concatenate([a.shapes for a in arguments], 1).tolist()):
-        by_shapes[tuple(shapes)].append(position)
-    step = chunk or counts[0]
-    groups = [
-        np.array(members[at : at + step])
-        for members in by_shapes.values()
-        for at in range(0, len(members), step)
-    ]
-    return groups or [np.zeros(0, int)]
+def _by_size(name: str, nested: dict[int, Any], count: int, chunk: int | None) -> list[_Group]:
+    """Return groups of components whose shapes are equal."""
+    shapes = {i: tensor._shapes(name) for i, tensor in nested.items()}
+    finders = {i: tensor._places(name) for i, tensor in nested.items()}
+    alike = collections.defaultdict(list)
+    for position in range(count):
+        alike[tuple(tuple(table[position].tolist()) for table in shapes.values())].append(position)
+    if not count:
+        alike[tuple(tuple(n or 0 for n in x._regular_sizes()[1:]) for x in nested.values())] = []
+    groups = []
+    for key, positions in alike.items():
+        step = chunk or max(len(positions), 1)
+        for at in range(0, max(len(positions), 1), step):
+            members = np.array(positions[at : at + step], np.int64)
+            places = {i: finders[i](members, shape) for i, shape in zip(nested, key, strict=True)}
+            groups.append(_Group(tables.constant(members), places, {}))
+    return groups
+
+
+def _between(xp: Any, table: Any, start: int, stop: int) -> Any:
+    return table[start:stop]
+
+
+def _by_tier(nested: dict[int, JaggedTensor], chunk: int | None) -> list[_Group] | None:
+    """Return groups of components that are padded alike."""
+    rows = [tensor._rows for tensor in nested.values()]
+    sizes = [each.sizes() for each in rows]
+    found = tiers_for(sizes)
+    if found is None:
+        return None
+    order, groups = derive(longest_first, *sizes), []
+    for start, stop, capacities in found.tiers:
+        for at in range(start, stop, chunk or stop):
+            members = derive(_between, order, sizes=(at, min(at + (chunk or stop), stop)))
+            lengths = [derive(picked, table, members) for table in sizes]
+            group = _Group(members, {}, {})
+            for i, each, first, room in zip(nested, rows, found.alike, capacities, strict=True):
+                starts = derive(picked, each.starts(), members)
+                group.places[i] = derive(grid, starts, lengths[first], sizes=(room,))
+                group.lengths[i] = lengths[first], room, found.least
+            groups.append(group)
+    return groups
+
+
+def _less_positions(xp: Any, members: Any) -> Any:
+    return members - xp.arange(members.shape[0])
+
+
+def _inverse(xp: Any, *groups: Any) -> Any:
+    return xp.argsort(xp.concatenate(groups))
 
 
 def map_nested(
     name: str, run: Run, leaves: list[Any], dims: list[int | None], chunk: int | None
 ) -> Any:
-    """Do the work of a `vmap` that has a nested tensor among its mapped arguments."""
+    """Do the work of a `vmap` in groups: padded ones if that works, and else those of one size."""
     arguments = {i: _Argument(name, leaves[i], d) for i, d in enumerate(dims) if d is not None}
-    groups = _groups(name, list(arguments.values()), chunk)
-    copies = [{i: each.take(members) for i, each in arguments.items()} for members in groups]
+    counts = [each.tensor.size(each.dim) for each in arguments.values()]
+    if len(set(counts)) > 1:
+        raise ValueError(
+            f"{name}: the mapped dimensions must have the same size, got {counts}. Check in_dims, "
+            "and use None for inputs that the examples share."
+        )
+    nested = {i: each.tensor for i, each in arguments.items() if each.is_nested}
+    is_jagged = {type(tensor) for tensor in nested.values()} == {JaggedTensor}
+    if is_jagged and (tiers := _by_tier(nested, chunk)) is not None:
+        with contextlib.suppress(Restart):
+            return _map_groups(name, run, leaves, arguments, tiers)
+    try:
+        return _map_groups(name, run, leaves, arguments, _by_size(name, nested, counts[0], chunk))
+    except Restart as restart:
+        return one_by_one(name, run, leaves, dims, restart)
+
+
+def _map_groups(
+    name: str, run: Run, leaves: list[Any], arguments: dict[int, _Argument], groups: list[_Group]
+) -> Any:
+    copies = [
+        {i: each.take(group.places.get(i, group.members)) for i, each in arguments.items()}
+        for group in groups
+    ]
     uses = {each.storage: (each.storage.reads, each.storage.version) for each in arguments.values()}
-    results, first = [], 0
-    for members, given in zip(groups, copies, strict=True):
+    #: The rows of the argument that each run-time size came from, by its identity.
+    origins: dict[Any, Rows] = {}
+
+    def padding(group: _Group, level: VmapLevel, examples: list[Any]) -> Any:
+        level.is_padded, extents = bool(group.lengths), dict[int, Extent]()
+        for i, (lengths, room, least) in group.lengths.items():
+            own = Extent.of(BatchedTensor(lengths, level, 0), room, least=least)
+            extent, tensor = extents.setdefault(id(lengths), own), arguments[i].tensor
+            examples[i] = along(examples[i], tensor._dim - 1, extent)
+            if tensor._rows.packed:
+                origins.setdefault(extent.identity, tensor._rows)
+        return contextlib.nullcontext()
+
+    results = []
+    for group, given in zip(groups, copies, strict=True):
         # Writes to what the examples share, such as a counter, happen once: in the last group.
-        is_last = members is groups[-1]
         mapped = set(map(access.locate, given.values()))
-        with contextlib.nullcontext() if is_last else Rehearsal(mapped):
-            operands = [given.get(i, leaf) for i, leaf in enumerate(leaves)]
+        with contextlib.nullcontext() if group is groups[-1] else Rehearsal(mapped):
             outputs, out_dims, structure = run(
-                operands, len(members), first if groups[1:] else None
+                [given.get(i, leaf) for i, leaf in enumerate(leaves)],
+                group.members.shape[0],
+                derive(_less_positions, group.members),
+                functools.partial(padding, group),
             )
-            fronted = [
-                x if dim is None else x.movedim(dim, 0).clone()
-                for x, dim in zip(outputs, out_dims, strict=True)
-            ]
+            fronted = [_fronted(x, dim) for x, dim in zip(outputs, out_dims, strict=True)]
         results.append((fronted, out_dims, structure))
-        first += len(members)
     if any(result[1:] != results[0][1:] for result in results):
         raise ValueError(
             f"{name}: the structure or the rank of the result depends on a component's size"
         )
-    _check_unshared(name, list(arguments.values()), uses)
-    is_jagged = all(type(a.tensor) is not StridedTensor for a in arguments.values())
-    joined = [
-        fronted[i]
-        if dim is None
-        else _join(name, [r[0][i] for r in results], groups, dim, is_jagged)
-        for i, dim in enumerate(out_dims)
+    written = [
+        (each, group.places.get(i, group.members), given[i])
+        for group, given in zip(groups, copies, strict=True)
+        for i, each in arguments.items()
+        if access.locate(given[i]).version
     ]
-    for argument in arguments.values():
-        argument.write_back()
-    return trees.unflatten(structure, joined)
+    _check_unshared(name, list(arguments.values()), [each for each, _, _ in written], uses)
+    is_jagged = all(type(each.tensor) is not StridedTensor for each in arguments.values())
+    places = derive(_inverse, *(group.members for group in groups))
+    for i, dim in enumerate(out_dims):
+        if dim is not None:
+            parts = [result[0][i] for result in results]
+            rows, *others = {origins.get(getattr(part, "identity", None)) for part in parts}
+            outputs[i] = joined(name, parts, places, dim, is_jagged, None if others else rows)
+    for each, where, copy in written:
+        each.put(where, copy)
+    return trees.unflatten(structure, outputs)
+
+
+def _fronted(output: Any, dim: int | None) -> Any:
+    """Return a copy of a stacked result, with the batch first."""
+    if isinstance(output, Ragged):
+        return output._replace(full=output.full.clone())
+    return output if dim is None else output.movedim(dim, 0).clone()
 
 
 def _check_unshared(
-    name: str, arguments: list[_Argument], uses: dict[Any, tuple[int, int]]
+    name: str,
+    arguments: list[_Argument],
+    written: list[_Argument],
+    uses: dict[Any, tuple[int, int]],
 ) -> None:
     """Refuse a write that another path to the same storage would have missed."""
     for argument in arguments:
         storage = argument.storage
         reads, version = uses[storage]
         is_shared = storage.reads != reads or sum(a.storage is storage for a in arguments) > 1
-        if storage.version != version or (is_shared and argument.written()):
+        if storage.version != version or (is_shared and argument in written):
             raise RuntimeError(
                 f"{name}: the function writes to a mapped tensor that it also reaches another way, "
                 "as a second argument or a captured tensor. Pass a clone."
             )
-
-
-def _join(name: str, parts: list[Tensor], groups: list[Table], dim: int, is_jagged: bool) -> Tensor:
-    """Put the groups' results, each with its batch first, into the order of the components."""
-    kinds = {(part.ndim, part.dtype) for part in parts}
-    if len(kinds) > 1:
-        raise ValueError(
-            f"{name}: the rank or the dtype of a result depends on a component's size: {kinds}"
-        )
-    order = np.argsort(np.concatenate(groups))
-    sizes = np.array([part.shape[1:] for part in parts], np.int64).reshape(len(parts), -1)
-    (ragged,) = np.nonzero((sizes != sizes[0]).any(0))
-    if not ragged.size:
-        stacked = cat(parts)
-        return take_rows(stacked, tables.constant(order)).movedim(0, dim)
-    if dim:
-        raise ValueError(f"{name}: a result whose size differs between components needs out_dim=0")
-    sizes = np.repeat(sizes, list(map(len, groups)), 0)
-    if is_jagged and ragged.size == 1:
-        axis = int(ragged[0])
-        source = cat([part.movedim(axis + 1, 1).flatten(0, 1) for part in parts])
-        starts = running_total(np, sizes[:, axis])[order]
-        return gathered(
-            source, tables.constant(starts), tables.constant(sizes[order, axis]), axis + 1
-        )
-    grouped = Geometry.packed(list(map(tuple, sizes.tolist())), sizes.shape[1])
-    places = grouped.places()
-    shapes, strides, offsets = zip(*(places[i] for i in order), strict=True)
-    source = cat([part.flatten() for part in parts])
-    return StridedTensor(source, Geometry(shapes, strides, offsets, grouped.rank))._packed()
 
 
 def by_component(
@@ -233,3 +285,4 @@ def broadcast_by_component(call: Call, rank: int) -> Any:
 
 
 NestedTensor._map = staticmethod(map_nested)  # type: ignore[method-assign, assignment]
+Nesting.stack, Nesting.in_groups = nested_from, map_nested

@@ -8,7 +8,7 @@ from typing import Any
 from jtransforms.base import dtypes
 from jtransforms.core import checks
 from jtransforms.nested import tables
-from jtransforms.nested.base import Call, NestedTensor, each_result, handles
+from jtransforms.nested.base import TAKE_TURNED, Call, NestedTensor, each_result, handles
 from jtransforms.nested.construction import to_jagged, to_strided
 from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.mapping import broadcast_by_component, nested_like, with_batch
@@ -196,6 +196,9 @@ def _on_buffer(call: Call) -> Any:
     return input if result is input._buffer else input._with(result)
 
 
+TAKE_TURNED.update((_on_metadata, _on_buffer))
+
+
 @handles("<like>", "clone")
 def _like(call: Call) -> Any:
     input, format = call.input, call.kwargs.get("memory_format")
@@ -240,7 +243,7 @@ def _is_contiguous(call: Call) -> Any:
     input = call.input
     if isinstance(input, StridedTensor):
         return input._geometry.is_contiguous
-    return input._rows.lengths is None and input._dim == 1 and input._buffer.is_contiguous()
+    return input._rows.lengths is None and input._buffer.is_contiguous()
 
 
 @handles("contiguous")

@@ -9,7 +9,7 @@ from typing import Any
 from jtransforms.base import shapes
 from jtransforms.base.types import Shape
 from jtransforms.dispatch.apply import result_type
-from jtransforms.nested.base import Call, handles
+from jtransforms.nested.base import TAKE_TURNED, Call, Turned, handles
 from jtransforms.nested.construction import as_nested_tensor
 from jtransforms.nested.indexing import slice_batch, subscript
 from jtransforms.nested.jagged import JaggedTensor, RaggedSize, gathered
@@ -39,13 +39,18 @@ def _permute(call: Call) -> Any:
     x = call.input
     # A dense tensor whose sizes name its dimensions tells the order, and checks the arguments.
     labels = x._buffer.new_zeros(()).expand(*range(x.ndim))
-    batch, *order = call.but(labels).run().shape
-    if batch:
-        call.refuse("of the batch dimension")
-    axes = [dim - 1 for dim in order]
+    if isinstance(x, Turned):
+        x, labels = x._inner, labels.movedim(0, x._batch)
+    order = list(call.but(labels).run().shape)
+    batch, axes = order.index(0), [dim - 1 for dim in order if dim]
     if isinstance(x, JaggedTensor):
-        return JaggedTensor(x._buffer.permute(axes), x._rows, order.index(x._dim) + 1)
-    return _each_view(x, lambda component: component.permute(axes), x.ndim - 1)
+        x = JaggedTensor(x._buffer.permute(axes), x._rows, axes.index(x._dim - 1) + 1)
+    else:
+        x = _each_view(x, lambda component: component.permute(axes), x.ndim - 1)
+    return Turned(x, batch) if batch else x
+
+
+TAKE_TURNED.add(_permute)
 
 
 @handles("unsqueeze")

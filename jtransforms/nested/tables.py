@@ -84,15 +84,15 @@ def try_fact(summary: Callable[..., Hashable], *tables: Value) -> Any:
 
 
 def fact(action: str, summary: Callable[..., Hashable], *tables: Value) -> Any:
-    """Like `try_fact`, but explain why `action` is impossible if the contents are unknown."""
+    """Like `try_fact`. Where the tables were computed inside `jit`, that guards on all their contents."""
     found = try_fact(summary, *tables)
-    if found is None:
-        raise RuntimeError(
-            f"{action} needs the lengths of a nested tensor, but these are computed inside jit, or "
-            "differ between the examples of a vmap. Pass the nested tensor or its offsets to jt.jit "
-            "as an argument, or call to_padded_tensor with an output_size."
-        )
-    return found
+    if found is not None:
+        return found
+    action = f"{action} needs the lengths of a nested tensor, and so"
+    way_out = (
+        "Pass the nested tensor to jt.jit as an argument, or give to_padded_tensor an output_size."
+    )
+    return summary(*(checks.to_host(table, action, way_out) for table in tables))
 
 
 def contents(action: str, table: Value) -> Table:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -24,11 +25,30 @@ from jtransforms.core.state import Level, state
 from jtransforms.staging import regions
 from jtransforms.staging.regions import Region
 from jtransforms.tensors.storage import Storage
+from jtransforms.xla.tracing import is_tracing
 
 T = TypeVar("T")
 Values: TypeAlias = dict[Any, Value]
 
 FAULT = "fault"
+#: The carried key that keeps a loop without a length going, while it holds for any example.
+GO = "go"
+
+
+@dataclass(frozen=True)
+class Tangent:
+    """The key of another key's tangent, at the level with this depth."""
+
+    depth: int
+    key: Hashable
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The key of a value that one step saves, on the tape of the level with this depth."""
+
+    depth: int
+    position: int
 
 
 class Retrace(Exception):
@@ -49,6 +69,7 @@ class Context:
         #: Their values before the loop or the branch.
         self._entering: list[Value] = []
         self.is_stale = False
+        self.is_eager = not is_tracing()
         self._mode = state.grad_enabled, state.grad_floor
         self._is_wide = jax.enable_x64.value
         self._invariant: dict[int, Value] = {}
@@ -179,10 +200,15 @@ def join_histories(
 def show_tangents(level: JvpLevel, items: Values) -> Values:
     """Take a level off, giving each tangent a key of its own."""
     plain, tangents = split_histories(level, items)
-    return plain | {(level, key): tangent for key, tangent in tangents.items()}
+    return plain | {Tangent(level.depth, key): tangent for key, tangent in tangents.items()}
 
 
 def hide_tangents(level: JvpLevel, items: Values) -> Values:
     """Undo `show_tangents`."""
-    plain = {k: v for k, v in items.items() if not (isinstance(k, tuple) and k[0] is level)}
-    return {key: level.wrap(value, items.get((level, key))) for key, value in plain.items()}
+    plain = without_tangents(level.depth, items)
+    return {key: level.wrap(x, items.get(Tangent(level.depth, key))) for key, x in plain.items()}
+
+
+def without_tangents(depth: int, items: Values) -> Values:
+    """Drop the keys that `show_tangents` added."""
+    return {k: v for k, v in items.items() if not (type(k) is Tangent and k.depth == depth)}

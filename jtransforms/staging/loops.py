@@ -19,16 +19,17 @@ from jtransforms.core.primitive import Primitive, shed
 from jtransforms.core.provenance import run_noted
 from jtransforms.core.state import Level
 from jtransforms.core.tape import Edge, Node
-from jtransforms.staging import bodies
-from jtransforms.staging.bodies import FAULT, Context, Retrace, Values, present
+from jtransforms.staging import bodies, replays, reversal
+from jtransforms.staging.bodies import FAULT, GO, Context, Retrace, Saved, Values, present
 from jtransforms.staging.templates import Template, export
+from jtransforms.xla.compile import compiled_call
 from jtransforms.xla.tracing import claim_trace
 
 #: `body(carry, x)` gives the next carry and a `y`.
 Body: TypeAlias = Callable[[Values, Values], tuple[Values, Values]]
 
-#: The carried key that keeps a loop without a length going, while it holds for any example.
-GO = "go"
+#: The key under which a loop without a length gives how many steps it took.
+_STEPS = "steps"
 
 _part_p = Primitive("part", lambda x, *, count: x / count, linear=True)
 
@@ -69,6 +70,11 @@ class _Peeler:
         self.schedule = schedule
         #: The carried keys that start as zeros.
         self.zeros: dict[Hashable, Spec] = {}
+        #: Reverse mode cannot stack what the steps save if their number is open, so it runs them again.
+        self.replays = schedule.length is None and any(x.has_tape for x in live_levels())
+        #: The step under the levels that have been put back so far, and its values.
+        self.replay: Any = None
+        self.held: list[Value] = []
 
     def peel(
         self, levels: Sequence[Level], body: Body, carry: Values, xs: Values
@@ -116,6 +122,24 @@ class _Peeler:
                 return jax.lax.while_loop(goes_on, lambda c: step(c, [])[0], start), []
             return jax.lax.scan(step, start, scanned, self.schedule.length, self.schedule.reverse)
 
+        def counted(start: list[Value]) -> Any:
+            kernel, operands, structure = compiled_call(lambda carried: step(carried, []), start)
+            held = list(operands[: len(operands) - len(start)])
+            specs = {key: Spec(value.shape, value.dtype) for key, value in carry.items()}
+            self.replay, self.held = replays.OnArrays(kernel, structure, specs, y_keys), held
+
+            def again(carried: Any) -> Any:
+                claim_trace()
+                return carried[0] + 1, structure.unflatten(kernel(*held, *carried[1]))[0]
+
+            count, final = run_noted(
+                lambda given: jax.lax.while_loop(lambda c: goes_on(c[1]), again, (0, given)), start
+            )
+            return dict(zip(carry, final, strict=True)) | {_STEPS: count}, {}
+
+        if self.replays:
+            result: tuple[Values, Values] = counted(list(carry.values()))
+            return result
         final, ys = run_noted(repeat, list(carry.values()), list(xs.values()))
         return dict(zip(carry, final, strict=True)), dict(zip(y_keys, ys, strict=True))
 
@@ -136,6 +160,9 @@ class _Peeler:
 
         start = bodies.show_batch(level, carry, carried)
         final, ys = self.peel(below, lowered, start, bodies.show_batch(level, xs, mapped, 1))
+        if self.replays:
+            self.replay = replays.Batched(self.replay, carried, stacked)
+            self.held.insert(0, level.example_indices())
         return bodies.hide_batch(level, final, carried), bodies.hide_batch(level, ys, stacked, 1)
 
     def _with_tangents(
@@ -147,6 +174,9 @@ class _Peeler:
 
         start = bodies.show_tangents(level, carry)
         final, ys = self.peel(below, lowered, start, bodies.show_tangents(level, xs))
+        if self.replays:
+            self.replay, zero = replays.WithTangents(self.replay, level.depth), _zero()
+            self.held.insert(0, level.wrap(zero, zero))
         return bodies.hide_tangents(level, final), bodies.hide_tangents(level, ys)
 
     def _recorded(
@@ -157,6 +187,8 @@ class _Peeler:
         tracked = self.context.wrapped[level]
         tracked.update(carry_edges)
         traced: list[tuple[_Backward, list[Value], list[Edge]]] = []
+        entering: dict[Hashable, Spec] = {}
+        specs: list[Spec | None] = []
 
         def lowered(before: Values, x: Values) -> tuple[Values, Values]:
             start = Node()
@@ -170,33 +202,45 @@ class _Peeler:
                 bodies.split_histories(level, d) for d in (after, y)
             )
             self._grow(tracked, after_edges)
-            if after_edges and self.schedule.length is None and type(level) is Tape:
-                raise Undecided("while_loop keeps no graph for .backward()")
-            if after_edges and self.schedule.length is None:
-                raise RuntimeError(
-                    "while_loop: reverse mode (grad, vjp, jacrev) cannot go back through a loop whose "
-                    "length depends on the data. Use scan with a fixed number of steps, or jvp."
-                )
+            if after_edges and self.replays and type(level) is Tape and self.context.is_eager:
+                raise Undecided("a Python loop leaves a graph that create_graph can use")
             template, saved, inputs = export(
                 [*after_edges.values(), *y_edges.values()], start, level
             )
             roles: dict[Edge, Any] = {edge: ("carry", key) for key, edge in carried.items()}
             roles |= {edge: ("x", key) for key, edge in sliced.items()}
-            varying = [not self.context.is_invariant(value) for value in saved]
+            varying = [self.replays or not self.context.is_invariant(x) for x in saved]
             sources = [roles.get(edge, ("outside", i)) for i, edge in enumerate(inputs)]
             keys = list(carried), list(after_edges), list(y_edges)
             traced[:] = [
                 (_Backward(self.schedule, template, varying, sources, *keys), saved, inputs)
             ]
-            return after, y | {("saved", level, i): v for i, v in enumerate(saved) if varying[i]}
+            entering.update({key: Spec(value.shape, value.dtype) for key, value in before.items()})
+            if self.replays and y_edges:  # a later level saves values that this one tracks
+                outputs = [*map(after.get, after_edges), *map(y.get, y_edges)]
+                found = template.pull(
+                    saved, [*map(values.zeros_like, outputs), *[None] * len(saved)]
+                )
+                specs[:] = [x if x is None else Spec(x.shape, x.dtype) for x in found]
+            return after, y | {Saved(level.depth, i): v for i, v in enumerate(saved) if varying[i]}
 
         final, ys = self.peel(below, lowered, carry, xs)
         ((backward, saved, inputs),) = traced
-        saved = [ys.pop(("saved", level, i), value) for i, value in enumerate(saved)]
+        saved = [ys.pop(Saved(level.depth, i), value) for i, value in enumerate(saved)]
         edges = [carry_edges.get(key) for key in backward.carried]
         for (role, key), edge in zip(backward.sources, inputs, strict=True):
             if role != "carry":
                 edges.append(x_edges[key] if role == "x" else edge)
+        if self.replays:
+            first = {
+                k: carry[k] if k in carry else values.zeros_like(x) for k, x in entering.items()
+            }
+            reverse = _Reversal(backward, self.replay, level.depth, list(first))
+            kept = final[_STEPS], *first.values(), *self.held
+            node = Node(reverse, kept, edges, len(backward.carried))
+            self._record_replay(level, backward, specs, inputs)
+            tracks = {key: (node, index) for index, key in enumerate(backward.carried)}
+            return bodies.join_histories(level, final, tracks), ys
         count, own = len(backward.carried) + len(backward.stacked), backward.template.sources
         node = Node(backward, tuple(saved), edges, count + len(backward.residuals()))
         outputs, extra = ((node, index) for index in range(count)), itertools.count(count)
@@ -205,6 +249,59 @@ class _Peeler:
             bodies.join_histories(level, final, {key: next(outputs) for key in backward.carried}),
             bodies.join_histories(level, ys, {key: next(outputs) for key in backward.stacked}),
         )
+
+    def _record_replay(
+        self, level: GradLevel, backward: _Backward, specs: list[Spec | None], inputs: list[Edge]
+    ) -> None:
+        """Let the replay, which a later level's backward pass runs, go on this level's tape."""
+        sources = backward.sources if specs else []
+        self.replay = replays.Recorded(
+            self.replay,
+            level.depth,
+            backward.template,
+            sources,
+            backward.produced,
+            backward.stacked,
+        )
+        self.held[:0] = [
+            level.wrap(_zero(), (Node(), 0))
+            if spec is None or role == "carry"
+            else level.wrap(values.zeros_like(spec), edge)
+            for (role, _), spec, edge in zip(sources, specs, inputs, strict=False)
+        ]
+
+
+def _zero() -> Value:
+    return values.full((), False, "float32")
+
+
+def _repeat(body: Callable[[Values], Values], carry: Values) -> Values:
+    return loop("while_loop", Schedule(None), lambda before, _: (body(before), {}), carry, {})[0]
+
+
+@dataclass
+class _Reversal:
+    """The backward step of a loop without a length. It saves the count, the first carry and a replay."""
+
+    backward: _Backward
+    replay: replays.Replay
+    depth: int
+    keys: list[Hashable]
+
+    def __call__(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> list[Value]:
+        backward, (count, *rest) = self.backward, saved
+        first, held = dict(zip(self.keys, rest, strict=False)), rest[len(self.keys) :]
+
+        def visit(carry: Values, totals: Values) -> Values:
+            y = self.replay(carry, held)[1]
+            kept = [y[Saved(self.depth, i)] for i in range(len(backward.varying))]
+            return backward.step(kept, totals, [None] * (len(backward.stacked) + len(kept)))[0]
+
+        totals = present(
+            {("carry", k): g for k, g in zip(backward.carried, cotangents, strict=True)}
+        )
+        step = lambda carry: self.replay(carry, held)[0]
+        return backward.arranged(reversal.backwards(_repeat, count, first, step, visit, totals))
 
 
 @dataclass
@@ -226,6 +323,23 @@ class _Backward:
         """Return the positions of the saved values that are outputs of the template too."""
         return [i for i, at in enumerate(self.template.sources or ()) if at is not None]
 
+    def step(self, saved: list[Value], before: Values, seeds: list[Value]) -> tuple[Values, Values]:
+        """Go back one step, given the cotangents so far and those of its other outputs."""
+        seeds = [before.get(("carry", key)) for key in self.produced] + seeds
+        after, y = {}, {}
+        for source, cotangent in zip(self.sources, self.template.pull(saved, seeds), strict=True):
+            if source[0] == "x":
+                y[source] = cotangent
+            else:
+                total = before.get(source) if source[0] == "outside" else None
+                after[source] = values.accumulate(total, cotangent)
+        return present(after), present(y)
+
+    def arranged(self, totals: Values) -> list[Value]:
+        """Return the cotangents in the order of the loop's inputs."""
+        names = [("carry", key) for key in self.carried]
+        return list(map(totals.get, names + [x for x in self.sources if x[0] != "carry"]))
+
     def __call__(self, saved: tuple[Value, ...], cotangents: Sequence[Value]) -> list[Value]:
         names = [("carry", key) for key in self.carried] + [("y", key) for key in self.stacked]
         residuals = [("saved", i) for i in self.residuals()]
@@ -240,20 +354,10 @@ class _Backward:
         xs = given | {i: value for i, value in enumerate(saved) if self.varying[i]}
 
         def step(before: Values, x: Values) -> tuple[Values, Values]:
-            seeds = [before.get(("carry", key)) for key in self.produced]
-            seeds += [x.get(("y", key)) for key in self.stacked]
+            seeds = [x.get(("y", key)) for key in self.stacked]
             seeds += [x.get(name, shared.get(name)) for name in residuals]
-            pulled = self.template.pull([x.get(i, value) for i, value in enumerate(saved)], seeds)
-            after, y = {}, {}
-            for source, cotangent in zip(self.sources, pulled, strict=True):
-                if source[0] == "x":
-                    y[source] = cotangent
-                else:
-                    total = before.get(source) if source[0] == "outside" else None
-                    after[source] = values.accumulate(total, cotangent)
-            return present(after), present(y)
+            return self.step([x.get(i, value) for i, value in enumerate(saved)], before, seeds)
 
         backwards = replace(self.schedule, reverse=not self.schedule.reverse, hoists=True)
         final, ys = loop("scan", backwards, step, carry, xs)
-        wanted = names[: len(self.carried)] + [s for s in self.sources if s[0] != "carry"]
-        return list(map((final | ys).get, wanted))
+        return self.arranged(final | ys)

@@ -27,6 +27,8 @@ class Region:
     is_body = False
     #: Whether its writes are dropped, since the function will run again.
     is_rehearsal = False
+    #: Whether it is one operator's, traced with symbolic sizes. See `padded.tracing`.
+    is_symbolic = False
     #: Whether a leaf that is made in it can outlive it.
     keeps_leaves = False
     #: Why the trace cannot stand, in case the function has swallowed that.
@@ -51,8 +53,10 @@ class Region:
         #: The storages that were made here, and that have since been used outside.
         self.escaped: list[Storage] = []
         self.starts: dict[Storage, int | None] = {}
+        #: What masks were found to select.
+        self.searched: dict[Any, Any] = {}
         #: What to call when the trace has ended, the last entry first.
-        self.cleanups: list[Callable[[], object]] = []
+        self.cleanups: list[Callable[[], object]] = [self.searched.clear]
         #: How many levels enclose the region.
         self.depth = len(state.levels)
         self._born = state.levels[-1].serial if state.levels else 0

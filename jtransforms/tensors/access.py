@@ -112,7 +112,7 @@ def _replayed(tensor: Tensor, storage: Storage) -> Value:
         return value
     layout = tensor._layout
     if any(step.overlapping for step in chain):
-        if layout.strided and layout.numel < storage.layout.numel:
+        if layout.strided and type(layout.numel) is int and layout.numel < storage.layout.numel:
             chain = chains.restride(storage.layout, layout)  # spares the large view in between
         check_size("reading a view", layout.shape, layout.dtype)
     offsets = chains.state_of(chain)

@@ -39,6 +39,8 @@ class Storage:
     moved: tuple[Storage, Chain] | None = None
     #: The part of another storage that this one stands for. Storage offsets count from there.
     copied_from: tuple[Storage, Layout] | None = None
+    #: Copies that stand for views of it, or what it is such a copy of. No write could reach both.
+    twins: Any = None
     version = 0
     reads = 0
     #: Counts the changes to how existing tensors view this storage.
@@ -83,6 +85,11 @@ class Storage:
                 "this JAX transform (jax.jit, jax.grad, lax.scan, ...): the write would happen "
                 "once, while tracing. Pass the tensor as an argument and return it, or use jt.jit."
             )
+        if self.twins:
+            raise RuntimeError(
+                f"{name}: cannot write to a tensor that shares memory with a view that run-time sizes made "
+                "a copy of. Clone one of the two first."
+            )
         for level in state.levels:
             if self in level.pinned and any(may_intersect(layout, x) for x in level.pinned[self]):
                 raise RuntimeError(
@@ -116,6 +123,9 @@ class Storage:
     def replace(self, value: Value, owned: bool = False) -> None:
         """Take a new value, which has passed the checks above. It stays on the old one's devices."""
         old = self.value
+        for level in state.levels:
+            if level.overwritten is not None and self.born < level.serial:
+                level.overwritten.setdefault(self, old)
         self.version += 1
         self.owned = False
         self.value = value if old is None else at_home(value, home_of(old))

@@ -186,6 +186,13 @@ class Rebindings:
 def check_rebindable(name: str, tensor: Tensor) -> None:
     """Refuse a change to a tensor's metadata that would happen only while tracing."""
     Rebindings.count += 1
+    for level in state.levels:
+        if (
+            level.overwritten is not None
+            and tensor._storage.born < level.serial
+            and not tensor._layout.mapped
+        ):
+            level.overwritten[None] = ...
     if state.region is not None:
         state.region.note_rebinding(tensor._storage)
     if not is_rebindable(tensor):

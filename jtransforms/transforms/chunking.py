@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -25,10 +25,30 @@ from jtransforms.xla.tracing import is_tracing
 
 #: A mapped function's flat results, the batch dimension of each (or `None`), and their structure.
 Stacked = tuple[list[Any], list[int | None], trees.Structure]
-#: `run(leaves, size, first)` maps over one piece.
-Run = Callable[[list[Any], int, Value], Stacked]
+#: `run(leaves, size, first, scope)` maps over one piece. The function runs inside the context
+#: `scope(level, examples)`, if there is one, and on the examples that this gives.
+Run = Callable[..., Stacked]
 
 _starts_p = Primitive("chunk_starts", lambda *, stop, step: jnp.arange(0, stop, step))
+
+
+class Ragged(NamedTuple):
+    """A stacked result whose size in one dimension differs between the examples."""
+
+    #: Padded, with the batch first.
+    full: Tensor
+    dim: int
+    lengths: Value
+    #: The `identity` of the size, as the function saw it.
+    identity: Any
+
+    @property
+    def ndim(self) -> int:
+        return self.full.ndim
+
+
+class Restart(Exception):
+    """A run has been undone, since it needed as one number a size in which its examples differ."""
 
 
 class Entangled(BaseException):
@@ -53,6 +73,12 @@ class Rehearsal(Region):
         super().__exit__(*exception)
         if self.parent is not None:
             self.parent.fault = self.fault
+
+    def can_assume(self) -> bool:
+        return self.parent is not None and bool(self.parent.can_assume())
+
+    def assume_contents(self, array: Value, need: str, way_out: str) -> Value:
+        return self.parent and self.parent.assume_contents(array, need, way_out)
 
     def release(self, storage: Storage) -> None:
         storage.region = self.parent
@@ -115,6 +141,8 @@ def in_chunks(
 
     def results(stacked: Stacked) -> Values:
         outputs, out_dims, _ = stacked
+        if any(isinstance(output, Ragged) for output in outputs):
+            raise Entangled
         return {i: access.read(outputs[i]) for i, dim in enumerate(out_dims) if dim is not None}
 
     def try_out(first: Value) -> Values:
@@ -127,6 +155,18 @@ def in_chunks(
         with Rehearsal({access.locate(leaf) for leaf, _ in mapped}):
             return results(piece(first, chunk))
 
+    def later(action: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return action(*args)
+        except Restart as restart:
+            if versions == [access.locate(leaf).version for leaf, _ in mapped]:
+                raise
+            raise RuntimeError(
+                f"vmap: {restart} needs a size that differs between the examples, after earlier chunks "
+                "have written to the arguments. Leave chunk_size out."
+            ) from None
+
+    versions = [access.locate(leaf).version for leaf, _ in mapped]
     last = (size - 1) // chunk * chunk
     stacked: Values | None = None
     if is_tracing():
@@ -135,8 +175,8 @@ def in_chunks(
             "vmap", Schedule(last // chunk), lambda _, x: ({}, try_out(x[0])), {}, starts
         )[1]
     else:
-        earlier = [try_out(0), *map(rehearse, range(chunk, last, chunk))]
-    outputs, out_dims, structure = piece(last, size - last)
+        earlier = [try_out(0), *(later(rehearse, at) for at in range(chunk, last, chunk))]
+    outputs, out_dims, structure = later(piece, last, size - last)
     for i, dim in enumerate(out_dims):
         if dim is not None:
             parts = (

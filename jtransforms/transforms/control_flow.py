@@ -14,11 +14,14 @@ from jtransforms.core.errors import api_boundary
 from jtransforms.core.primitive import innermost, unshared
 from jtransforms.ops.arranging.joining import stack
 from jtransforms.ops.basics import creation
-from jtransforms.staging.bodies import Values
+from jtransforms.staging.bodies import GO, Values
 from jtransforms.staging.branches import branch
-from jtransforms.staging.loops import GO, Body, Schedule, loop
+from jtransforms.staging.loops import Body, Schedule, loop
 from jtransforms.tensors import access, convert, symbols, trees, writing
+from jtransforms.tensors.extents import Length
+from jtransforms.tensors.padded import PaddedTensor
 from jtransforms.tensors.tensor import wrap
+from jtransforms.transforms.function_shells import has_shell
 
 
 def _predicate(name: str, predicate: Any) -> Value:
@@ -31,9 +34,19 @@ def _predicate(name: str, predicate: Any) -> Value:
     return values.reshape(values.cast(access.read(tensor), bool), ())
 
 
+def _if_window(leaf: Any) -> Any:
+    """Give a slice such as `x[i:i + 4]` its fixed shape."""
+    is_fixed = type(leaf) is PaddedTensor and Length not in map(type, leaf.shape)
+    return leaf._dense("A loop or a branch") if is_fixed else leaf
+
+
 def _unpacked(tree: Any) -> tuple[list[Value], trees.Structure]:
     """Return the values in a pytree of tensors, arrays and numbers."""
     leaves, structure = trees.flatten(tree, none_is_leaf=False)
+    if PaddedTensor in map(type, leaves) and all(
+        type(x) is PaddedTensor or not has_shell(x) for x in leaves
+    ):
+        leaves, structure = trees.open_subclasses([*map(_if_window, leaves)], structure)
     leaves = [creation.tensor(leaf) if symbols.is_symbol(leaf) else leaf for leaf in leaves]
     return [history.copy_of(convert.to_value(leaf)) for leaf in leaves], structure
 
@@ -64,7 +77,7 @@ def _like(
             f"{name}: {roles} must have one structure, got {trees.describe(structure)} and "
             f"{trees.describe(trees.flatten(tree)[1])}"
         )
-    found = _unpacked(leaves)[0]
+    found = _unpacked([x._dense(name) if type(x) is PaddedTensor else x for x in leaves])[0]
     types = [[f"{v.dtype}{list(v.shape)}" for v in side] for side in (model, found)]
     if types[0] != types[1]:
         raise RuntimeError(
@@ -126,8 +139,8 @@ def while_loop(
     """Repeat `carried = body_fn(*carried)` while `cond_fn(*carried)` holds, and return `carried`.
 
     The carried tensors pass by value, and keep their shapes and dtypes. Both functions may close over
-    tensors and write to them. Under `vmap`, each example stops after its own number of steps. Forward
-    mode works; reverse mode raises, and needs `scan`.
+    tensors and write to them. Under `vmap`, each example stops after its own number of steps. Reverse
+    mode keeps a few carries, and runs the steps between them again.
     """
     if not isinstance(carried_inputs, (tuple, list)):
         raise TypeError(
@@ -223,7 +236,9 @@ def scan(
         result = combine_fn(_packed(structure, carried), arguments)
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise RuntimeError("scan: combine_fn must return a pair (carry, y); y may be None")
-        y, *y_structure[:] = _unpacked(result[1])
+        # Each step could have its own size.
+        fixed = lambda y: y._dense("A result of scan") if type(y) is PaddedTensor else y
+        y, *y_structure[:] = _unpacked(trees.tree_map(fixed, result[1]))
         written: Values = {
             ("x", i): access.read(part) for i, part in enumerate(slices) if part._storage.version
         }

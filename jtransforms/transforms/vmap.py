@@ -4,24 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
+
 from jtransforms.base.types import Value
-from jtransforms.core import values
+from jtransforms.core import checks, conditions, values
+from jtransforms.core.agreement import Split
 from jtransforms.core.batching import VmapLevel, is_batched
-from jtransforms.core.errors import api_boundary
+from jtransforms.core.errors import Uncompilable, api_boundary, warn
+from jtransforms.core.primitive import innermost, is_concrete
 from jtransforms.core.rebatch import remove_batch
-from jtransforms.core.state import end_levels
+from jtransforms.core.state import end_levels, state
 from jtransforms.tensors import access, convert, devices, trees, viewing
+from jtransforms.tensors.extents import Extent, check_same_size, computed
+from jtransforms.tensors.padded import PaddedTensor, padded, parts_of
 from jtransforms.tensors.tensor import Tensor, handle, wrap
 from jtransforms.tensors.views import chain as chains
 from jtransforms.tensors.views import kinds as views
 from jtransforms.tensors.views.lifting import without_batch
-from jtransforms.transforms.chunking import Entangled, Stacked, in_chunks
+from jtransforms.transforms.chunking import Entangled, Ragged, Restart, Run, Stacked, in_chunks
 from jtransforms.xla.meshes import has_many_devices
 
 RANDOMNESS = ("error", "same", "different")
+#: How many examples `jit` traces one at a time.
+_MOST_UNROLLED = 8
 
 
 def name_of(func: Callable[..., Any]) -> str:
@@ -64,17 +73,16 @@ def vmap(
         leaves, structure = trees.flatten(args)
         dims = _input_dims(name, in_dims, leaves, structure)
 
-        def run(given: list[Any], size: int, first: Value = None) -> Stacked:
-            with VmapLevel(size, randomness, first) as level:
+        def run(given: list[Any], size: int, first: Value = None, scope: Any = None) -> Stacked:
+            with VmapLevel(size, randomness, first) as level, _restarting(name, level):
                 examples = [
-                    x
-                    if dim is None
-                    else viewing.view_of(x, views.batch(depth=level.depth, dim=dim))
+                    x if dim is None else _example(x, level, dim)
                     for x, dim in zip(given, dims, strict=True)
                 ]
                 if first is None and has_many_devices():
                     level.home = _batch_home(given, dims)
-                result = func(*trees.unflatten(structure, examples), **kwargs)
+                with scope(level, examples) if scope else contextlib.nullcontext():
+                    result = func(*trees.unflatten(structure, examples), **kwargs)
                 end_levels(level.depth + 1)
                 if level.disagreement is not None:
                     raise level.disagreement
@@ -85,14 +93,122 @@ def vmap(
                 result = leaf._map(name, run, leaves, dims, chunk_size)
                 if result is not NotImplemented:
                     return result
-        size = _batch_size(name, leaves, dims)
-        if chunk_size is not None and chunk_size < size:
-            with contextlib.suppress(Entangled):
-                return in_chunks(run, leaves, dims, size, chunk_size)
-        outputs, _, output_structure = run(leaves, size)
-        return trees.unflatten(output_structure, outputs)
+        return _map_dense(name, run, leaves, dims, chunk_size)
 
     return mapped
+
+
+class Nesting:
+    """What `jtransforms.nested` does for `vmap`."""
+
+    #: Makes a nested tensor of a `Ragged`.
+    stack: Callable[[Ragged], Tensor]
+    #: Like `Tensor._map`, for any arguments.
+    in_groups: Callable[..., Any]
+
+
+def _map_dense(name: str, run: Run, leaves: list[Any], dims: list[Any], chunk: int | None) -> Any:
+    extent = _shared_extent(name, leaves, dims)
+    if extent is not None:
+        return _map_padded(run, leaves, dims, extent)
+    size = _batch_size(name, leaves, dims)
+    try:
+        if chunk is not None and chunk < size and PaddedTensor not in map(type, leaves):
+            with contextlib.suppress(Entangled):
+                return in_chunks(run, leaves, dims, size, chunk)
+        outputs, _, structure = run(leaves, size)
+    except Restart as restart:
+        return one_by_one(name, run, leaves, dims, restart)
+    return trees.unflatten(
+        structure, [Nesting.stack(x) if type(x) is Ragged else x for x in outputs]
+    )
+
+
+def one_by_one(name: str, run: Run, leaves: list[Any], dims: list[Any], why: Restart) -> Any:
+    """Map each example alone, so that its sizes are plain numbers."""
+    reason = f"{why} needs one number, in which the examples of {name} differ"
+    way_out = "Keep to operators on whole tensors."
+    size = next(x.size(dim) for x, dim in zip(leaves, dims, strict=True) if dim is not None)
+    if size > _MOST_UNROLLED and state.region is not None and state.region.can_assume():
+        raise Uncompilable(reason, way_out)
+    warn(f"{reason}. They run one at a time. {way_out}")
+    return Nesting.in_groups(name, run, leaves, dims, 1)
+
+
+@contextlib.contextmanager
+def _restarting(name: str, level: VmapLevel) -> Iterator[None]:
+    """Undo a run that has to be split, or that failed on padded examples, and raise `Restart`."""
+    try:
+        yield
+    except BaseException as error:
+        is_split = level.split is not None and isinstance(error, (Exception, Split))
+        if not (is_split or (level.is_padded and isinstance(error, Exception))):
+            raise
+        level.split = level.split or str(error)
+    finally:
+        written, level.overwritten = level.overwritten or {}, None
+    if level.split is None:
+        return
+    arrays = [innermost(old) for old in written.values()]
+    if any(
+        x is ... or (isinstance(x, jax.Array) and is_concrete(x) and x.is_deleted()) for x in arrays
+    ):
+        raise RuntimeError(
+            f"{name} cannot start again with fewer examples, since the function has changed a tensor from "
+            f"outside for good. Write to it later, or to a clone. The cause: {level.split}"
+        )
+    for storage, old in written.items():
+        storage.value, storage.owned = old, False
+    raise Restart(level.split)
+
+
+def _example(tensor: Tensor, level: VmapLevel, dim: int) -> Tensor:
+    step = views.batch(depth=level.depth, dim=dim)
+    if type(tensor) is not PaddedTensor:
+        return viewing.view_of(tensor, step)
+    full, extents = parts_of(tensor)
+    return padded(viewing.view_of(full, step), extents[:dim] + extents[dim + 1 :], True)
+
+
+def _shared_extent(name: str, leaves: list[Any], dims: list[Any]) -> Extent | None:
+    """Return the mapped dimensions' size if it is data. Where it is so only for some, make those dense."""
+    mapped = {
+        i: parts_of(leaves[i])[1][dim]
+        for i, dim in enumerate(dims)
+        if dim is not None and type(leaves[i]) is PaddedTensor
+    }
+    extents: list[Extent] = [extent for extent in mapped.values() if extent is not None]
+    is_shared = (
+        len(extents) == len(dims) - dims.count(None) and len({x.capacity for x in extents}) == 1
+    )
+    if is_shared and not extents[0].counts[0].is_window:
+        for other in extents[1:]:
+            check_same_size(name, extents[0].value, other.value)
+        return extents[0]
+    for i, extent in mapped.items():
+        leaves[i] = leaves[i] if extent is None else leaves[i]._dense(name)
+    return None
+
+
+def _map_padded(run: Run, leaves: list[Any], dims: list[Any], extent: Extent) -> Any:
+    """Map over a dimension whose size is data. The padding runs as examples that skip the function."""
+
+    def scope(level: VmapLevel, examples: list[Any]) -> Any:
+        return conditions.only_where(computed(operator.lt, level.example_indices(), extent.value))
+
+    try:
+        outputs, out_dims, structure = run(leaves, extent.capacity, None, scope)
+    except Restart:
+        outputs = None
+    if outputs is None or Ragged in map(type, outputs):
+        raise checks.Undecided(
+            "vmap cannot give sizes that differ along a dimension whose size is data"
+        )
+    for i, dim in enumerate(out_dims):
+        if dim is not None:
+            full, extents = parts_of(outputs[i])
+            outputs[i] = padded(full, [*extents[:dim], extent, *extents[dim + 1 :]])
+    return trees.unflatten(structure, outputs)
 
 
 def _input_dims(
@@ -128,7 +244,11 @@ def _input_dims(
 
 
 def _batch_size(name: str, leaves: Sequence[Any], dims: Sequence[int | None]) -> int:
-    mapped = [(tuple(x.shape), dim) for x, dim in zip(leaves, dims, strict=True) if dim is not None]
+    mapped = [
+        (tuple(parts_of(x)[0].shape), dim)
+        for x, dim in zip(leaves, dims, strict=True)
+        if dim is not None
+    ]
     sizes: set[int] = {shape[dim] for shape, dim in mapped}
     if not sizes:
         raise ValueError(
@@ -165,7 +285,7 @@ def _stack_outputs(name: str, level: VmapLevel, result: Any, out_dims: Any) -> S
         )
     stacked = [_stack(name, level, output, dim) for output, dim in zip(outputs, dims, strict=True)]
     places = [
-        None if not isinstance(x, Tensor) or dim is None else dim % x.ndim
+        None if not isinstance(x, (Tensor, Ragged)) or dim is None else dim % x.ndim
         for x, dim in zip(stacked, dims, strict=True)
     ]
     return stacked, places, structure
@@ -173,7 +293,7 @@ def _stack_outputs(name: str, level: VmapLevel, result: Any, out_dims: Any) -> S
 
 def _stack(name: str, level: VmapLevel, output: Any, dim: int | None) -> Any:
     if dim is None or output is None:
-        if isinstance(output, Tensor) and is_batched(access.read(output), level):
+        if any(is_batched(access.read(x), level) for x in trees.dense_tensors(output)):
             raise ValueError(
                 f"{name}: a result of shape {tuple(output.shape)} differs between the examples, so "
                 "its out_dim cannot be None"
@@ -192,6 +312,8 @@ def _stack(name: str, level: VmapLevel, output: Any, dim: int | None) -> Any:
             f"{name}: out_dim={dim} is out of range for a result of shape {tuple(tensor.shape)}"
         )
     dim %= tensor.ndim + 1
+    if type(tensor) is PaddedTensor:
+        return _stack_padded(name, level, tensor, dim)
     alias = _as_view_of_input(level, tensor, dim)
     if alias is not None:
         return alias
@@ -200,6 +322,18 @@ def _stack(name: str, level: VmapLevel, output: Any, dim: int | None) -> Any:
     if level.home is not None and not is_batched(value, level):  # no operand has split the repeats
         stacked = devices.at_home(stacked, devices.batch_home(level.home, 0, dim))
     return wrap(stacked)
+
+
+def _stack_padded(name: str, level: VmapLevel, tensor: PaddedTensor, dim: int) -> Any:
+    sized = {d: extent for d, extent in enumerate(tensor._extents) if extent is not None}
+    if not any(is_batched(extent.value, level) for extent in sized.values()):
+        extents = [*tensor._extents[:dim], None, *tensor._extents[dim:]]
+        return padded(_stack(name, level, tensor._full, dim), extents, tensor._is_slice)
+    (axis, extent), *others = sized.items()
+    lengths = remove_batch(extent.value, level, 0)
+    if others or dim or is_batched(lengths) or all(count.is_window for count in extent.counts):
+        return _stack(name, level, tensor._settled("A result that is no jagged tensor"), dim)
+    return Ragged(_stack(name, level, tensor._full, 0), axis + 1, lengths, extent.identity)
 
 
 def _as_view_of_input(level: VmapLevel, tensor: Tensor, dim: int) -> Tensor | None:

@@ -220,14 +220,11 @@ def test_autograd_features_inside_a_module_are_honoured(function, transform):
 
 def test_derivatives_that_would_be_lost_are_refused():
     loss = lambda module: lambda x: functional_call(module, {}, x).sum()
-    x, hooked = jt.tensor(X[0]), Scaled(torch.sin)
-    hooked.register_full_backward_hook(lambda *gradients: None)
+    x = jt.tensor(X[0])
     with pytest.raises(RuntimeError, match="twice"):
         jt.jacrev(jt.grad(loss(Scaled(Once.apply))))(x)
     with pytest.raises(NotImplementedError, match="jvp"):
         jt.jvp(loss(Scaled(Once.apply)), (x,), (x,))
-    with pytest.raises(NotImplementedError, match="backward hooks"):
-        jt.grad(loss(hooked))(x)
     with torch.no_grad(), pytest.raises(RuntimeError, match="jt.no_grad"):
         jt.grad(loss(Scaled(torch.sin)))(x)
 

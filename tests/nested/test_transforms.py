@@ -110,8 +110,8 @@ def test_programs_are_guarded_on_the_lengths_that_they_read():
     assert traces(pad) == 2
     first = jt.jit(lambda values, offsets: nested.nested_tensor_from_jagged(values, offsets)[0])
     assert [len(first(jt.ones(4), jt.tensor([0, n, 4]))) for n in (1, 3, 1)] == [1, 3, 1]
-    with pytest.raises(RuntimeError, match="computed inside jit"):
-        jt.jit(lambda o: nested.nested_tensor_from_jagged(jt.ones(4), o * 2)[0])(jt.arange(3))
+    inside = jt.jit(lambda o: nested.nested_tensor_from_jagged(jt.ones(4), o * 2)[0])
+    assert [len(inside(jt.tensor([0, n, 2]))) for n in (1, 2, 1)] == [2, 4, 2]
 
 
 def test_jit_keeps_aliases_and_captured_tensors():

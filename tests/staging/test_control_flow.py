@@ -103,7 +103,7 @@ def doubling(while_loop):
 
         def body(u, n):
             steps[1] += u
-            return u * (2 + w[0, 0].square()), n + 1
+            return u * (2 + w[0, 0].square()) + u.sin(), n + 1
 
         u, n = while_loop(lambda u, n: u < 40, body, (x[0, 0].exp(), 0))
         return u + n + steps[1]
@@ -131,7 +131,7 @@ def test_cond_matches_a_python_if_and_keeps_the_other_branch_nan_out(nest):
     check_nest(nest, branching, jt.cond, python_cond)
 
 
-@pytest.mark.parametrize("nest", ["plain", "vmap", "vmap-jvp"])
+@pytest.mark.parametrize("nest", NESTS)
 def test_while_loop_matches_a_python_loop(nest):
     check_nest(nest, doubling, jt.while_loop, python_while)
 
@@ -152,11 +152,38 @@ def test_shared_predicate_with_batched_and_tracked_branches():
         assert_close(mapped(jt.cond, jt.tensor(flag), w, xs), jt.stack(want))
 
 
-def test_reverse_mode_through_while_loop_points_to_scan():
-    with pytest.raises(RuntimeError, match="scan"):
-        jt.grad(lambda s: jt.while_loop(lambda u: u < 9, lambda u: (u * 2,), (s,))[0])(
-            jt.tensor(1.0)
-        )
+def wander(while_loop, w, count):
+    def body(u, n):
+        return (u * w).sin() * 0.02 + u * 0.99 + jt.rand(u.shape, dtype=u.dtype) / 100, n + 1
+
+    return while_loop(lambda u, n: n < count, body, (w.cos(), 0))[0].square().sum()
+
+
+# A carry of 2**15 elements gets 16 slots, which 200 steps fill three times over.
+@pytest.mark.parametrize(("size", "counts"), [(2, (0, 1, 2, 300)), (2**15, (17, 200))])
+def test_reverse_mode_through_while_loop_repeats_its_draws(size, counts):
+    w, step = jt.tensor(normal(size, dtype=np.float64)), jt.grad(wander, 1)
+    compiled = jt.jit(step)
+    for count in counts:
+        jt.manual_seed(0)
+        want = step(python_while, w, count), jt.rand(1)
+        jt.manual_seed(0)
+        assert_close((compiled(jt.while_loop, w, jt.tensor(count)), jt.rand(1)), want, 1e-10)
+
+
+def test_a_while_loop_inside_other_loops_and_backward():
+    def function(scan, while_loop, w):
+        def step(total, x):
+            return while_loop(lambda u: u < 9, lambda u: (u * w + x,), (total.sin() + 2,))[0], None
+
+        return scan(step, w * 1, jt.arange(3.0))[0]
+
+    w = jt.tensor(1.3, requires_grad=True)
+    want = jt.grad(function, 2)(
+        lambda f, c, xs: python_scan(lambda *a: (f(*a)[0],) * 2, c, xs), python_while, w.detach()
+    )
+    jt.jit(lambda: function(jt.scan, jt.while_loop, w).backward())()
+    assert_close(w.grad, want, 1e-4)
 
 
 def test_bodies_compile_to_one_loop_or_branch():

@@ -61,8 +61,7 @@ def test_a_mapped_buffer_takes_tracked_values():
         (lambda x: jt.jvp(lambda v: x * 1, (x,), (x,), strict=True), "independent"),
         (lambda x: jt.vjp(jt.sin, x)[1]((x, x)), "structure"),
         (lambda x: jt.jacfwd(lambda v: v * 1j)(x), "complex"),
-        (lambda x: x.sum().backward(), r"jt\.grad"),
-        (lambda x: jt.ones(2, requires_grad=True), r"jt\.grad"),
+        (lambda x: x.sum().backward(), "does not require grad"),
     ],
 )
 def test_bad_input_raises_and_changes_nothing(call, message):

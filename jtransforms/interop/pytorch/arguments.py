@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +18,23 @@ from jtransforms.interop.pytorch.tensors import (
     unsupported,
 )
 from jtransforms.tensors import devices, symbols
+from jtransforms.tensors.extents import Length
 from jtransforms.tensors.tensor import Tensor
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
+
+
+class _SizeProxy(Proxy):
+    """A run-time size, which PyTorch's functions take as a size, and which computes as a number."""
+
+
+def _as_number(name: str) -> Callable[..., Any]:
+    return lambda *operands: wrapped(getattr(Length, name)(*unwrapped(operands)))
+
+
+for _name in vars(Length):
+    if _name.startswith("__") and _name != "__init__" and inspect.isfunction(vars(Length)[_name]):
+        setattr(_SizeProxy, _name, _as_number(_name))
 
 
 def each(convert: Callable[[Any], Any], items: Any) -> Any:
@@ -48,7 +63,7 @@ def unwrapped(thing: Any) -> Any:
 def wrapped(thing: Any, lasts: bool = False) -> Any:
     """Put proxies in place of our tensors, in tuples, lists and dicts too."""
     if issubclass(type(thing), Tensor):
-        return Proxy(thing, is_lasting=lasts)
+        return (_SizeProxy if type(thing) is Length else Proxy)(thing, is_lasting=lasts)
     return each(lambda item: wrapped(item, lasts), thing) if is_container(thing) else thing
 
 
@@ -90,8 +105,8 @@ def as_ours(thing: Any, convert: Callable[[Any], Tensor]) -> Any:
         return ours[name] if name in ours.__members__ else unsupported(str(thing))
     if isinstance(thing, torch.Generator):
         unsupported("a torch.Generator")
-    if isinstance(thing, torch.Size):
-        return tuple(thing)
+    if isinstance(thing, (torch.Size, Size)):
+        return as_ours(tuple(thing), convert)
     if isinstance(thing, slice):
         return slice(*as_ours((thing.start, thing.stop, thing.step), convert))
     return each(lambda item: as_ours(item, convert), thing) if is_container(thing) else thing
@@ -100,5 +115,6 @@ def as_ours(thing: Any, convert: Callable[[Any], Tensor]) -> Any:
 def as_theirs(thing: Any, lasts: bool) -> Any:
     """Return a result as PyTorch's code expects it."""
     if type(thing) is Size:
-        return torch.Size(thing)
+        is_fixed = all(type(size) is int for size in thing)
+        return torch.Size(thing) if is_fixed else Size(map(wrapped, thing))
     return torch_dtype(thing) if issubclass(type(thing), DType) else wrapped(thing, lasts)

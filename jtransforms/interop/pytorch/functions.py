@@ -19,8 +19,8 @@ from jtransforms.core.grad_mode import grad_mode
 from jtransforms.interop.pytorch.arguments import involves_ours, tensors_in, unwrapped, wrapped
 from jtransforms.interop.pytorch.running import PATCHES, running
 from jtransforms.interop.pytorch.tensors import borrowed, is_lasting
-from jtransforms.transforms.autograd import function_context
-from jtransforms.transforms.autograd.custom_function import Function
+from jtransforms.transforms import function_context
+from jtransforms.transforms.custom_function import Function
 
 _ONCE = once_differentiable(print).__code__
 

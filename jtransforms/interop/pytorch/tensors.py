@@ -31,6 +31,7 @@ from jtransforms.interop.pytorch.mirrors import (
 from jtransforms.interop.pytorch.snapshots import snapshot
 from jtransforms.staging import regions
 from jtransforms.tensors import access, writing
+from jtransforms.tensors.extents import Length
 from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.storage import Storage, undoing
 from jtransforms.tensors.tensor import Tensor, wrap
@@ -83,8 +84,8 @@ class Proxy(torch.Tensor):
     def __new__(
         cls: Any, ours: Tensor, requires_grad: bool = False, is_lasting: bool = False
     ) -> Any:
-        # Only PyTorch's argument parser reads this shape. A masked selection has none.
-        shape = ours._layout.shape if type(ours) is Tensor else (1, 1)
+        # Only PyTorch's argument parser reads this shape. A nested or padded tensor has none.
+        shape = ours._layout.shape if type(ours) in (Tensor, Length) else (1, 1)
         proxy = torch.Tensor._make_wrapper_subclass(
             cls,
             shape,

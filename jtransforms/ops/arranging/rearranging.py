@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Dims, Shape
 from jtransforms.core import checks, values
+from jtransforms.core.batching import is_batched
 from jtransforms.core.primitive import primitive
 from jtransforms.core.values import tangent_follows
 from jtransforms.dispatch.apply import apply, apply_strided, copied
@@ -19,7 +20,9 @@ from jtransforms.ops.basics.ranges import arange
 from jtransforms.ops.views.shaping import flatten, transpose
 from jtransforms.tensors.access import read
 from jtransforms.tensors.devices import suggested_format
+from jtransforms.tensors.extents import bounded
 from jtransforms.tensors.layout import dense_strides, preserved_strides
+from jtransforms.tensors.padded import along
 from jtransforms.tensors.tensor import Tensor
 
 
@@ -92,9 +95,17 @@ def _repeated_positions(repeats: Tensor, output_size: int | None) -> Tensor:
     counts = read(repeats)
     checks.check(counts, lambda n: n < 0, RuntimeError, f"{name}: repeats can not be negative")
     mismatch = f"{name}: the repeats add up to {{}}, but output_size is {output_size}"
+    action, way_out = f"The shape of {name}", "Pass output_size, or a Python integer as repeats."
+    if output_size is None and is_batched(counts):
+        extent = bounded(
+            values.sum_p(values.cast(counts, dtypes.int64), dims=(0,)), action, way_out
+        )
+        shapes.check_size(name, (extent.capacity,), repeats.dtype)
+        return along(apply(repeated_positions_p, repeats, total=extent.capacity), 0, extent)
     if output_size is None or checks.is_known(counts):
-        way_out = "Pass output_size, or a Python integer as repeats."
-        total = int(checks.to_host(counts, f"The shape of {name}", way_out).sum())
+        is_known = checks.is_known(counts)
+        terms = counts if is_known else values.sum_p(values.cast(counts, dtypes.int64), dims=(0,))
+        total = int(checks.to_host(terms, action, way_out).sum())
         if output_size not in (None, total):
             raise RuntimeError(mismatch.format(total))
     else:
@@ -114,8 +125,8 @@ def repeat_interleave(
 ) -> Tensor:
     """Repeat each entry of a dimension, or of the flattened tensor, in its place.
 
-    A traced or batched tensor of `repeats` needs `output_size`, their sum. Given only counts,
-    this repeats their positions.
+    `output_size`, the sum of `repeats`, spares `jit` a guard. Given only counts, this repeats their
+    positions.
     """
     if repeats is None:
         return _repeated_positions(input, output_size)

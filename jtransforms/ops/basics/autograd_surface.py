@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 
 from jtransforms.core.autodiff import Tape
 from jtransforms.dispatch.operator import attribute, operator
-from jtransforms.dispatch.tags import INPLACE
+from jtransforms.dispatch.tags import INPLACE, METADATA
 from jtransforms.tensors import access, leaves
 from jtransforms.tensors.tensor import Tensor
 
 
-@operator(tags=INPLACE)
+@operator(tags=INPLACE + METADATA)
 def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
     """Let `.backward()` compute this tensor's gradient, or stop that."""
     leaves.set_requires_grad(input, bool(requires_grad))

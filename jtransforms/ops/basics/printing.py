@@ -10,8 +10,9 @@ import numpy as np
 from jtransforms.base import dtypes
 from jtransforms.base.types import Value
 from jtransforms.core import checks
+from jtransforms.core.agreement import can_split
 from jtransforms.core.autodiff import ROOT, TensorWrapper
-from jtransforms.core.batching import BatchedTensor
+from jtransforms.core.batching import BatchedTensor, is_batched
 from jtransforms.core.errors import Uncompilable
 from jtransforms.core.primitive import Wrapper, innermost, shed
 from jtransforms.core.state import state
@@ -20,6 +21,7 @@ from jtransforms.tensors import access
 from jtransforms.tensors.pytree import pending_leaf
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.tensors.views import kinds as views
+from jtransforms.xla.tracing import is_tracing
 
 _PROFILES: dict[str, dict[str, Any]] = {
     "default": {"precision": 4, "threshold": 1000, "edgeitems": 3, "max_line_width": 80},
@@ -103,7 +105,11 @@ def _repr(self: Tensor) -> str:
 
 
 def _format(self: Tensor, format_spec: str) -> str:
-    if format_spec or (not self.ndim and checks.is_known(access.read(self))):
+    value = access.read(self)
+    # An integer in text is often a key. Where examples differ, it is shown whole unless they can part.
+    is_key = self.dtype.category == dtypes.INTEGRAL and (can_split(value) or not is_batched(value))
+    can_ask = not is_tracing() or (state.region is not None and state.region.can_assume())
+    if format_spec or (not self.ndim and (checks.is_known(value) or (is_key and can_ask))):
         number: Any = self.item()
         return format(number, format_spec)
     return repr(self)

@@ -13,6 +13,7 @@ from jtransforms.base import dtypes, shapes
 from jtransforms.base.dtypes import DType
 from jtransforms.base.types import Shape, Value
 from jtransforms.core import checks, history
+from jtransforms.core.batching import is_batched
 from jtransforms.core.primitive import primitive
 from jtransforms.core.values import cast_array
 from jtransforms.dispatch.apply import result_type
@@ -22,6 +23,8 @@ from jtransforms.ops.basics import affine
 from jtransforms.tensors import convert
 from jtransforms.tensors.access import value_of
 from jtransforms.tensors.devices import FactoryOptions, placed
+from jtransforms.tensors.extents import bounded, computed
+from jtransforms.tensors.padded import along
 from jtransforms.tensors.tensor import Tensor, wrap
 
 
@@ -78,13 +81,31 @@ def arange(
     dtype: DType | None = None,
     **options: Unpack[FactoryOptions],
 ) -> Tensor:
-    """Make the numbers from `start` up to `end`, exclusive. `arange(end)` starts at 0.
-
-    Batched or traced bounds must be a known distance apart, as in `arange(i, i + 4)`.
-    """
+    """Make the numbers from `start` up to `end`, exclusive. `arange(end)` starts at 0."""
     if isinstance(start, Tensor) and (length := affine.distance(start, end)) is not None:
         return (start + arange(0, length, step, **options)).to(dtype=dtype)
+    if any(is_batched(value_of(bound)) for bound in (start, end)):
+        first, last = (None, start) if end is None else (start, end)
+        return _per_example(0 if first is None else first, last, step, dtype, options)
     return _counted(_bound(start), _bound(end), step, dtype, options)
+
+
+def _steps_between(start: Any, end: Any, step: Any) -> tuple[Any, Any]:
+    is_whole = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (start, end, step))
+    gap = cast_array(end, "int64" if is_whole else "float64") - start
+    count = -(-gap // step) if is_whole else jnp.ceil(gap / step)
+    return count.astype("int64"), ~((gap * step >= 0) & jnp.isfinite(gap) & (step != 0))
+
+
+def _per_example(start: Any, end: Any, step: float, dtype: DType | None, options: Any) -> Tensor:
+    count, is_bad = computed(_steps_between, value_of(start), value_of(end), step)
+    message = f"arange: the bounds are not finite, or are inconsistent with the step, {step}"
+    checks.check(is_bad, lambda bad: bad, RuntimeError, message)
+    extent = bounded(count, "The shape of arange", "Give a bound, as in jt.arange(most)[:n].")
+    is_real = result_type(start, end, step).is_floating_point
+    wide = dtypes.float64 if is_real else dtypes.int64
+    numbers = arange(extent.capacity, dtype=wide, **options) * step + start
+    return along(numbers.to(dtype or (dtypes.get_default_dtype() if is_real else wide)), 0, extent)
 
 
 def _bound(bound: Any) -> Any:

@@ -74,9 +74,9 @@ def check_same_dtype(name: str, target: Tensor, source: Tensor) -> None:
         )
 
 
-def set_places(tensor: Tensor, action: str, way_out: str) -> np.ndarray[Any, Any]:
-    """Return the indices of the non-zero elements on the host, one row a dimension."""
-    return np.argwhere(checks.to_host(access.read(tensor), action, way_out)).T
+def set_places(tensor: Tensor) -> np.ndarray[Any, Any]:
+    """Return the indices of a known tensor's non-zero elements, one row a dimension."""
+    return np.argwhere(checks.to_host(access.read(tensor), "", "")).T
 
 
 def index_tensor(index: np.ndarray[Any, Any]) -> Tensor:

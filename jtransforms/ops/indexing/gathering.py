@@ -7,7 +7,7 @@ import math
 from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Dims, Shape
 from jtransforms.core import values
-from jtransforms.dispatch.apply import apply, apply_many
+from jtransforms.dispatch.apply import apply, apply_many, copied
 from jtransforms.dispatch.operator import operator
 from jtransforms.ops.indexing.addressing import (
     along,
@@ -20,8 +20,10 @@ from jtransforms.ops.indexing.addressing import (
     slices_of,
 )
 from jtransforms.ops.indexing.kernels import Address, locate_p, nonzero_p, take_p
+from jtransforms.ops.indexing.sizing import nonzero_rows
+from jtransforms.ops.indexing.subscripts import is_unknown
 from jtransforms.ops.pointwise.choosing import check_mask
-from jtransforms.tensors import access
+from jtransforms.tensors import access, padded
 from jtransforms.tensors.layout import dense_strides
 from jtransforms.tensors.tensor import Tensor, wrap
 
@@ -126,27 +128,29 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     return reshaped(expanded(input, shape), flat)[reshaped(expanded(mask, shape), flat)]
 
 
-_STATIC = "Use jt.nonzero_static, which has a fixed size, or jt.where(condition, x, y)."
-
-
 @operator()
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
     """Return the indices of the non-zero elements: a row each, or else a vector a dimension."""
-    places = set_places(
-        at_least_1d(input) if as_tuple else input, "The shape of nonzero's result", _STATIC
-    )
-    return tuple(map(index_tensor, places)) if as_tuple else index_tensor(places.T)
+    if not as_tuple:
+        return argwhere(input)
+    if not is_unknown(input):
+        return tuple(map(index_tensor, set_places(at_least_1d(input))))
+    rows, extent = nonzero_rows(at_least_1d(input))
+    return tuple(padded.along(copied(column), 0, extent) for column in rows.unbind(1))
 
 
 @operator()
 def argwhere(input: Tensor) -> Tensor:
     """Return the indices of the non-zero elements, a row each."""
-    return index_tensor(set_places(input, "The shape of argwhere's result", _STATIC).T)
+    if not is_unknown(input):
+        return index_tensor(set_places(input).T)
+    rows, extent = nonzero_rows(input)
+    return padded.along(copied(rows), 0, extent)
 
 
 @operator()
 def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
-    """Return exactly `size` rows of `nonzero`, padded with `fill_value`. It works under `jit`."""
+    """Return exactly `size` rows of `nonzero`, padded with `fill_value`."""
     shapes.check_size("nonzero_static", (size, input.ndim), dtypes.int64)
     return apply(nonzero_p, input, dtypes.fit_number(fill_value, dtypes.int64), size=size)
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jtransforms.base import shapes
 from jtransforms.base.dtypes import DType
 from jtransforms.base.types import Shape
 from jtransforms.dispatch.apply import Update, apply_strided
-from jtransforms.dispatch.operator import Operand, operator, updating
+from jtransforms.dispatch.operator import Operand, operator, operator_of, updating
 from jtransforms.dispatch.tags import INPLACE, SUBSCRIPT
 from jtransforms.ops.basics.writes import is_same_view
-from jtransforms.ops.indexing import selection
+from jtransforms.ops.indexing import masking, sizing
 from jtransforms.ops.indexing.addressing import (
     check_range,
     check_same_dtype,
@@ -24,10 +24,10 @@ from jtransforms.ops.indexing.addressing import (
     without_leading_ones,
 )
 from jtransforms.ops.indexing.kernels import Address, take_p
-from jtransforms.ops.indexing.selection import Selection
 from jtransforms.ops.indexing.subscripts import Subscript, is_mask, is_unknown, parse
 from jtransforms.tensors import access, writing
 from jtransforms.tensors.layout import Layout, pointwise_strides, view_strides
+from jtransforms.tensors.padded import PaddedTensor, along
 from jtransforms.tensors.tensor import Tensor
 
 
@@ -43,15 +43,8 @@ def _integer_indices(subscript: Subscript) -> dict[int, Tensor]:
     """Return an index for each addressed dimension, finding those of masks on the host."""
     indices: dict[int, Tensor] = {}
     for dim, entry in subscript.advanced:
-        if isinstance(entry, slice):
-            raise RuntimeError(
-                "index: the length of a slice with batched or traced bounds depends on the data, "
-                "so no other index tensor can stand beside it. Use narrow(dim, start, length)."
-            )
         if is_mask(entry):
-            action = "The shape that a mask gives beside another index tensor"
-            places = set_places(entry, action, "Index in two steps, or use jt.where.")
-            indices.update(enumerate(map(index_tensor, places), dim))
+            indices.update(enumerate(map(index_tensor, set_places(entry)), dim))
         else:
             indices[dim] = entry
     return indices
@@ -104,10 +97,24 @@ def _part_strides(view: Layout, part: _Part) -> Shape | None:
     return pointwise_strides(part.shape, layouts)
 
 
-def _is_deferred(subscript: Subscript) -> bool:
-    """Return whether the only advanced entry selects a number of entries that is not known."""
-    (_, entry), *others = subscript.advanced
-    return not others and (isinstance(entry, slice) or (is_mask(entry) and is_unknown(entry)))
+def _is_open(subscript: Subscript) -> bool:
+    """Return whether an entry selects a number of elements that is not known."""
+    entries = (entry for _, entry in subscript.advanced)
+    return any(isinstance(x, slice) or (is_mask(x) and is_unknown(x)) for x in entries)
+
+
+def _is_mixed(subscript: Subscript) -> bool:
+    return len(subscript.advanced) > 1 and _is_open(subscript)
+
+
+def _selection(subscript: Subscript) -> Tensor:
+    """Return the entries that one mask or slice selects. As in PyTorch, only a slice gives a view."""
+    view, ((dim, entry),), is_window = subscript
+    if isinstance(entry, slice):
+        return sizing.sliced(view, dim, entry, is_window)
+    rows, extent = sizing.nonzero_rows(entry)
+    at = Address(tuple(range(dim, dim + entry.ndim)), (dim,))
+    return along(apply_strided(take_p, None, view, *rows.unbind(1), at=at), dim, extent)
 
 
 @operator(name="__getitem__", tags=SUBSCRIPT)
@@ -116,8 +123,10 @@ def getitem(input: Tensor, index: Any) -> Tensor:
     subscript = parse(input, index)
     if not subscript.advanced:
         return subscript.view
-    if _is_deferred(subscript):
-        return selection.select(subscript.view, *subscript.advanced[0], subscript.is_window)
+    if _is_mixed(subscript):
+        return cast(Tensor, PaddedTensor._intercept(operator_of(getitem), (input, index), {}))
+    if _is_open(subscript):
+        return _selection(subscript)
     part = _part("index", subscript)
     strides = _part_strides(subscript.view._layout, part)
     return apply_strided(take_p, strides, subscript.view, *part.indices, at=part.at)
@@ -131,23 +140,21 @@ def _fitted(name: str, value: Tensor, shape: Shape) -> Tensor:
 
 def _goes_by_where(subscript: Subscript, value: Operand) -> bool:
     """Return whether a write is a pass over the view, with no search for the selected places."""
-    if _is_deferred(subscript):
+    if _is_open(subscript):
         return True
     view, ((dim, entry), *others), _ = subscript
     if others or not is_mask(entry):
         return False
-    if isinstance(value, Selection):
-        return True
     # A search means a new kernel for each count, which pays only if it spares many large rows.
     has_large_rows = view._layout.numel > max(64 * entry._layout.numel, 2**16)
-    return selection.is_uniform(view, dim, entry, value) and not has_large_rows
+    return masking.is_uniform(view, dim, entry, value) and not has_large_rows
 
 
 def _assignment(name: str, subscript: Subscript, value: Operand, how: str) -> Update | Tensor:
     """Plan a write through index tensors, or return all of the view's new values."""
     if _goes_by_where(subscript, value):
         ((dim, entry),) = subscript.advanced
-        return selection.assigned(name, subscript.view, dim, entry, value, add=how == "sum")
+        return masking.assigned(name, subscript.view, dim, entry, value, add=how == "sum")
     part = _part(name, subscript)
     if isinstance(value, Tensor):
         if value._layout.numel != 1:
@@ -161,7 +168,9 @@ def setitem(input: Tensor, index: Any, value: Operand) -> None:
     """Do `input[index] = value`. Where an index repeats, the last value wins."""
     subscript = parse(input, index)
     target = subscript.view
-    if subscript.advanced:
+    if _is_mixed(subscript):
+        PaddedTensor._intercept(operator_of(setitem), (input, index, value), {})
+    elif subscript.advanced:
         change = _assignment("setitem", subscript, value, "set")
         if isinstance(change, Update):
             change.commit("setitem")
@@ -184,6 +193,9 @@ def index_put(
         raise TypeError("index_put: indices must be a tuple with at least one tensor")
     entries = tuple(slice(None) if index is None else index for index in indices)
     subscript = parse(input, entries, selects=False)
+    if _is_mixed(subscript):
+        given = input, indices, values, accumulate
+        return cast(Tensor, PaddedTensor._intercept(operator_of(index_put), given, {}))
     change = _assignment("index_put", subscript, values, "sum" if accumulate else "set")
     if subscript.view is input:
         return change

@@ -15,6 +15,8 @@ from jtransforms.base.dtypes import working_type
 from jtransforms.base.types import FAR, Shape, Value
 from jtransforms.core import values
 from jtransforms.core.primitive import primitive
+from jtransforms.tensors.layout import dense_strides
+from jtransforms.xla.sizes import is_static
 
 
 class Address(NamedTuple):
@@ -122,7 +124,7 @@ class _Scatter:
         """Mark the last row for each place, since backends scatter in any order."""
         keys, order = self.keys(), jnp.arange(self.count)
         room = math.prod(self.sizes)
-        if room <= max(64 * self.count, 4096):
+        if is_static((room, self.count)) and room <= max(64 * self.count, 4096):
             return jnp.zeros(room, order.dtype).at[keys].max(order)[keys] == order
         keys, order = lax.sort_key_val(keys, order)
         return jnp.zeros(self.count, bool).at[order].set(_ends_of_runs(keys))
@@ -257,10 +259,11 @@ def _set_positions(mask: jax.Array, size: int, fill: Any) -> jax.Array:
 @primitive("nonzero_static", differentiable=False)
 def nonzero_p(x: jax.Array, fill: Any, *, size: int) -> jax.Array:
     """Return the indices of the first `size` non-zero elements, padded with `fill`."""
-    if not x.ndim or not x.size or not size:
+    if not x.ndim or 0 in (x.size, size):
         return jnp.full((size, x.ndim), fill, int)
     flat = _set_positions(x.ravel() != 0, size, -1)
-    return jnp.where(flat[:, None] < 0, fill, jnp.stack(jnp.unravel_index(flat, x.shape), -1))
+    places = [flat // stride % n for n, stride in zip(x.shape, dense_strides(x.shape), strict=True)]
+    return jnp.where(flat[:, None] < 0, fill, jnp.stack(places, -1))
 
 
 @primitive("rank_in_mask")
@@ -269,29 +272,7 @@ def rank_p(mask: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.cumsum(mask, -1, dtype=int) - 1, 0)
 
 
-@primitive("match_masks")
-def match_p(source: jax.Array, target: jax.Array) -> jax.Array:
-    """For the n-th set element of `target`'s last dimension, give the place of `source`'s n-th."""
-
-    def match(source: jax.Array, target: jax.Array) -> jax.Array:
-        return _set_positions(source, source.size, 0).at[rank_p.kernel(target)].get(mode="clip")
-
-    def search() -> jax.Array:
-        places: jax.Array = jnp.vectorize(match, signature="(m),(n)->(n)")(source, target)
-        return places
-
-    def same_places() -> jax.Array:
-        return lax.broadcasted_iota(jnp.result_type(int), target.shape, target.ndim - 1)
-
-    if not source.size or not target.size:
-        return same_places()
-    if source.shape != target.shape:
-        return search()
-    places: jax.Array = lax.cond((source == target).all(), same_places, search)
-    return places
-
-
-def _clamped(start: Any, stop: Any, size: int) -> list[jax.Array]:
+def slice_bounds(start: Any, stop: Any, size: int) -> list[jax.Array]:
     """Apply Python's rules to the bounds of a slice."""
     bounds = (jnp.asarray(bound, int).reshape(()) for bound in (start, stop))
     return [jnp.clip(jnp.where(at < 0, at + size, at), 0, size) for at in bounds]
@@ -300,7 +281,7 @@ def _clamped(start: Any, stop: Any, size: int) -> list[jax.Array]:
 @primitive("slice_window")
 def slice_window_p(start: Any, stop: Any, *, size: int, length: int) -> tuple[jax.Array, ...]:
     """Return the start of `length` entries that hold a slice, and the slice's bounds among them."""
-    start, stop = _clamped(start, stop, size)
+    start, stop = slice_bounds(start, stop, size)
     first = jnp.minimum(start, size - length)
     return first, start - first, jnp.maximum(stop - first, 0)
 
@@ -308,7 +289,7 @@ def slice_window_p(start: Any, stop: Any, *, size: int, length: int) -> tuple[ja
 @primitive("slice_mask")
 def slice_mask_p(start: Any, stop: Any, *, size: int, step: int) -> jax.Array:
     """Mark the entries that a slice takes of a dimension."""
-    start, stop = _clamped(start, stop, size)
+    start, stop = slice_bounds(start, stop, size)
     places = jnp.arange(size)
     inside: jax.Array = (places >= start) & (places < stop)
     return inside if step == 1 else inside & ((places - start) % step == 0)

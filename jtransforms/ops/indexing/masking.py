@@ -1,15 +1,23 @@
-"""Moves data between the places that masks select, without knowing how many there are."""
+"""Writes to the places that a mask or a slice selects, without knowing how many there are."""
 
 from __future__ import annotations
 
-from jtransforms.base import dtypes
+from jtransforms.base import dtypes, shapes
 from jtransforms.core import checks, values
-from jtransforms.dispatch.apply import apply
+from jtransforms.dispatch.apply import apply, copied
 from jtransforms.dispatch.operator import Operand
-from jtransforms.ops.indexing.addressing import reshaped, slices_of
-from jtransforms.ops.indexing.kernels import match_p, rank_p, take_p
+from jtransforms.ops.indexing.addressing import (
+    check_same_dtype,
+    reshaped,
+    slices_of,
+    without_leading_ones,
+)
+from jtransforms.ops.indexing.kernels import rank_p, slice_mask_p, take_p
+from jtransforms.ops.indexing.subscripts import slice_indices
 from jtransforms.ops.pointwise.choosing import where_p
+from jtransforms.ops.views.slicing import position_of
 from jtransforms.tensors import access
+from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.tensor import Tensor, wrap
 
 
@@ -40,12 +48,59 @@ def spread(name: str, source: Tensor, dim: int, mask: Tensor) -> Tensor:
     return apply(take_p, source, apply(rank_p, mask), at=slices_of(dim))
 
 
-def realigned(name: str, source: Tensor, dim: int, old: Tensor, new: Tensor) -> Tensor:
-    """Move the entries that the vector `old` selects to the places that `new` selects."""
-    message = (
-        f"{name}: the two masks select different numbers of entries (they differ by {{}}). Those "
-        "numbers depend on the data: use one mask for both, or jt.where."
+def _size_from_end(tensor: Tensor, back: int) -> int:
+    return tensor._layout.shape[-back] if back <= tensor.ndim else 1
+
+
+def _mask_of(entry: Tensor | slice, size: int) -> Tensor:
+    if isinstance(entry, Tensor):
+        return entry
+    bounds = (entry.start, entry.stop)
+    low, high = (None if isinstance(bound, Tensor) else bound for bound in bounds)
+    *defaults, step = slice_indices(slice(low, high, entry.step), size)
+    start, stop = (
+        position_of(bound) if isinstance(bound, Tensor) else default
+        for bound, default in zip(bounds, defaults, strict=True)
     )
-    surplus = access.read(count_set(old) - count_set(new))
-    checks.check(surplus, lambda difference: difference != 0, RuntimeError, message)
-    return apply(take_p, source, apply(match_p, old, new), at=slices_of(dim))
+    return apply(slice_mask_p, start, stop, size=size, step=min(step, max(size, 1)))
+
+
+def is_uniform(view: Tensor, dim: int, mask: Tensor, value: Operand) -> bool:
+    """Return whether a value is the same for all entries that a mask selects."""
+    back = view.ndim - mask.ndim + 1 - dim
+    return not isinstance(value, Tensor) or _size_from_end(value, back) == 1
+
+
+def assigned(
+    name: str, view: Tensor, dim: int, entry: Tensor | slice, value: Operand, add: bool
+) -> Tensor:
+    """Return a view's values after a write through a mask or a slice, without their number."""
+    shape = view._layout.shape
+    mask = _mask_of(entry, shape[dim])
+    if isinstance(value, Tensor):
+        value = _laid_out(name, view, dim, mask, value, converts=isinstance(entry, slice))
+    else:
+        value = dtypes.fit_number(value, view.dtype)
+    keep = reshaped(mask, mask._layout.shape + (1,) * (len(shape) - dim - mask.ndim))
+    result = where_p.on(keep, view + value if add else value, view, dtype=view.dtype)
+    strides = preserved_strides(view._layout)
+    return result if result._layout.strides == strides else copied(result, strides)
+
+
+def _laid_out(
+    name: str, view: Tensor, dim: int, mask: Tensor, value: Tensor, converts: bool
+) -> Tensor:
+    """Return a value for the selected entries as one that broadcasts to the whole view."""
+    shape = view._layout.shape
+    one_entry = (*shape[:dim], 1, *shape[dim + mask.ndim :])
+    back = len(one_entry) - dim
+    if not converts and value._layout.numel != 1:
+        check_same_dtype(name, view, value)
+    if is_spread := _size_from_end(value, back) != 1:
+        value = spread(name, value, value.ndim - back, reshaped(mask, (mask._layout.numel,)))
+    given = (1,) * back + value._layout.shape
+    before, after = given[back:][:-back], given[len(given) - back + 1 :]
+    entry = without_leading_ones((*before, 1, *after), len(one_entry))
+    shapes.check_broadcasts_to(name, entry, one_entry)
+    middle = mask._layout.shape if is_spread else (1,) * mask.ndim
+    return reshaped(value, (*entry[:-back], *middle, *after))

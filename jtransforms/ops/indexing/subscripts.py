@@ -18,10 +18,12 @@ from jtransforms.ops.views.shaping import unsqueeze
 from jtransforms.ops.views.slicing import checked_index
 from jtransforms.tensors import access, symbols
 from jtransforms.tensors.convert import as_array_like, to_tensor
+from jtransforms.tensors.extents import check_uncut
 from jtransforms.tensors.tensor import Tensor
 from jtransforms.tensors.viewing import view_of
 from jtransforms.tensors.views import kinds as views
 from jtransforms.tensors.views.kernels import Cut
+from jtransforms.xla.sizes import is_symbolic
 
 _BASIC = frozenset({int, slice, type(None), type(...)})
 _PLAIN_BOUNDS = frozenset({int, type(None)})
@@ -93,7 +95,13 @@ def is_mask(entry: Any) -> bool:
     return isinstance(entry, Tensor) and entry.dtype is dtypes.bool
 
 
-def _dims_used(entry: Any) -> int:
+def entries_of(index: Any) -> list[Any]:
+    """Return a subscript's entries, each of a basic type or a tensor of integers or Booleans."""
+    return list(map(_entry, _entries(index)))
+
+
+def dims_used(entry: Any) -> int:
+    """Return how many dimensions an entry addresses."""
     if entry is None or entry is ...:
         return 0
     return entry.ndim if is_mask(entry) else 1
@@ -108,8 +116,8 @@ def parse(input: Tensor, index: Any, selects: bool = True) -> Subscript:
     spare = len(shape)
     for entry in entries:
         if type(entry) not in _BASIC:
-            entries = [_entry(entry) for entry in entries]
-            spare = len(shape) - sum(map(_dims_used, entries))
+            entries = entries_of(index)
+            spare = len(shape) - sum(map(dims_used, entries))
             break
         spare -= entry is not None and entry is not ...
     if spare < 0:
@@ -142,11 +150,11 @@ def parse(input: Tensor, index: Any, selects: bool = True) -> Subscript:
                         entry = slice(low, high)
                     advanced.append((rank, entry))
                     entry = _ALL
-            if entry != _ALL:  # which also suits a symbolic size
+            if entry != _ALL:
                 start, stop, step = slice_indices(entry, shape[dim])
-                size = len(range(start, stop, step))
+                size = max(-((start - stop) // step), 0)
                 if size != shape[dim]:
-                    cuts.append(Cut(dim, size, step if size > 1 else 1))
+                    cuts.append(Cut(dim, size, 1 if size in (0, 1) else step))
                     starts.append(start)
             dim, rank = dim + 1, rank + 1
         elif type(entry) is int or (selects and not entry.ndim and not is_mask(entry)):
@@ -154,7 +162,7 @@ def parse(input: Tensor, index: Any, selects: bool = True) -> Subscript:
             starts.append(checked_index("index", entry, shape[dim], dim))
             dim += 1
         else:
-            used = _dims_used(entry)
+            used = dims_used(entry)
             if is_mask(entry):
                 _check_mask_shape(entry, shape, dim)
             if not used:  # a 0-d mask addresses a new dimension of size 1
@@ -172,7 +180,7 @@ def parse(input: Tensor, index: Any, selects: bool = True) -> Subscript:
     if windows and len(advanced) > 1:  # only one dimension can have a length that is not known
         for place, entry in advanced:
             if place in windows:
-                check_uncut(entry.stop - entry.start == view.shape[place])
+                check_uncut(access.read(entry.stop - entry.start == view.shape[place]))
         return Subscript(view, [pair for pair in advanced if pair[0] not in windows])
     return Subscript(view, advanced, bool(windows))
 
@@ -191,17 +199,14 @@ def _moving_window(entry: slice, size: int) -> tuple[Value, int]:
     return access.read(symbols.as_tensor(start)) if is_fed else start, symbols.pinned(length)
 
 
-def check_uncut(is_taken: Tensor) -> None:
-    """Refuse a slice such as `i:i + 4` whose shape is needed, if it is shorter than it looks."""
-    message = (
-        "a slice with batched or traced bounds reaches past an end of its dimension, but this use "
-        "needs its full length. Pad the tensor, or keep the bounds inside it."
-    )
-    checks.check(access.read(is_taken), lambda taken: ~taken, IndexError, message)
-
-
 def slice_indices(entry: slice, size: int) -> tuple[int, int, int]:
     """Return the start, stop and step of a slice, which may not run backwards."""
+    if is_symbolic(size):
+        low, high = (
+            default if at is None else min(at, size) if at >= 0 else max(size + at, 0)
+            for at, default in ((entry.start, 0), (entry.stop, size))
+        )
+        return low, high, slice_indices(slice(None, None, entry.step), 0)[2]
     start, stop, step = entry.indices(size)
     if step < 1:
         raise ValueError("step must be greater than zero; to reverse, use flip")

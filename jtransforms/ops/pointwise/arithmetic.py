@@ -101,7 +101,7 @@ def _scaled(op: Pointwise, name: str, input: Operand, other: Operand, alpha: Fac
     dtype, category = result_type(input, other), result_type(alpha).category
     if category > max(dtype.category, INTEGRAL) or category == BOOLEAN != dtype.category:
         raise RuntimeError(
-            f"{name}: alpha={alpha!r} is of type {result_type(alpha)}, which cannot scale a "
+            f"{name}: alpha is of type {result_type(alpha)}, which cannot scale a "
             f"result of type {dtype}. Convert alpha or the operands."
         )
     return op.on(input, other, alpha, dtype=dtype)

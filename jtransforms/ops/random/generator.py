@@ -212,6 +212,9 @@ def next_key(name: str, generator: Generator | None) -> Iterator[Value]:
 
     The key is batched at each `vmap` whose randomness is "different". The state never is.
     """
+    if state.region is not None and state.region.is_symbolic:
+        yield state.region.keys.pop(0)
+        return
     if generator is None:
         generator = default_generator
     elif not isinstance(generator, Generator):

@@ -21,6 +21,7 @@ from jtransforms.dispatch.axiswise import (
 )
 from jtransforms.dispatch.operator import operator
 from jtransforms.tensors.tensor import Tensor
+from jtransforms.xla.sizes import is_symbolic
 
 
 def _running_extreme(
@@ -40,11 +41,13 @@ def _masked_logaddexp(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def _logcumsumexp(x: jax.Array, axis: int) -> jax.Array:
-    if not jnp.iscomplexobj(x):
+    if not jnp.iscomplexobj(x) and not is_symbolic(x.shape[axis]):
         return jnp.asarray(jax.lax.associative_scan(_masked_logaddexp, x, axis=axis))
 
     # The branch of the complex logarithm depends on the order of the terms, so go one at a time.
     def step(total: jax.Array, term: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if not jnp.iscomplexobj(x):
+            return (_masked_logaddexp(total, term),) * 2
         is_larger = term.real >= total.real
         high, low = jnp.where(is_larger, term, total), jnp.where(is_larger, total, term)
         total = high + jnp.log1p(jnp.exp(low - jnp.where(jnp.isneginf(high.real), 0, high)))

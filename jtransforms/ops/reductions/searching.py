@@ -13,12 +13,15 @@ from jtransforms.base import dtypes, shapes
 from jtransforms.core import checks
 from jtransforms.core.primitive import primitive
 from jtransforms.core.values import cast_array
-from jtransforms.dispatch.apply import apply, result_type
+from jtransforms.dispatch.apply import apply, apply_many, result_type
 from jtransforms.dispatch.axiswise import check_ordered
 from jtransforms.dispatch.operator import Operand, operator
 from jtransforms.ops.basics.creation import tensor
 from jtransforms.tensors.access import read
+from jtransforms.tensors.extents import Extent
+from jtransforms.tensors.padded import along
 from jtransforms.tensors.tensor import Tensor
+from jtransforms.xla.sizes import is_symbolic
 
 #: Up to this many candidates, comparing with each is faster than sorting them.
 _FEW = 64
@@ -31,7 +34,8 @@ def searchsorted_p(
     edges, x = cast_array(edges, common), cast_array(x, common)
     if sorter is not None:
         edges = jnp.take_along_axis(edges, sorter, -1)
-    search: Any = lambda edges, x: jnp.searchsorted(edges, x, side=side)
+    method = "compare_all" if is_symbolic(edges.shape[-1]) else "scan"
+    search: Any = lambda edges, x: jnp.searchsorted(edges, x, side=side, method=method)
     for _ in range(edges.ndim - 1):
         search = jax.vmap(search)
     return jnp.where(jnp.isnan(x), edges.shape[-1], search(edges, x)).astype(dtype)
@@ -123,6 +127,29 @@ def isin(
     return apply(isin_p, elements, test_elements, invert=invert, common=common)
 
 
+def _runs(tensor: Tensor, sorts: bool) -> tuple[Any, ...]:
+    """Return the first of each run of equal rows, each row's run, and the runs' lengths."""
+    rows = checks.to_host(read(tensor), "", "") if tensor._layout.numel else np.zeros(tensor.shape)
+    order = np.lexsort(rows.T[::-1]) if sorts else np.arange(len(rows))
+    rows, is_first, inverse = rows[order], np.ones(len(rows), bool), np.empty_like(order)
+    is_first[1:] = (rows[1:] != rows[:-1]).any(1)
+    inverse[order] = np.cumsum(is_first) - 1
+    return order[is_first], inverse, np.diff(np.flatnonzero(is_first), append=len(rows))
+
+
+@primitive("runs", differentiable=False)
+def runs_p(rows: jax.Array, *, sorts: bool) -> tuple[jax.Array, ...]:
+    """Gives `_runs` with room for a run a row, and the number of runs."""
+    order = places = jnp.arange(rows.shape[0])
+    if sorts:
+        by_column = lambda order, column: (order[jnp.argsort(column[order])], None)
+        order = jax.lax.scan(by_column, order, rows.T, reverse=True)[0]
+    is_first = (places == 0) | (rows[order] != rows[order[jnp.maximum(places - 1, 0)]]).any(1)
+    runs, zeros = jnp.cumsum(is_first) - 1, jnp.zeros_like(places)
+    firsts = zeros.at[runs].add(jnp.where(is_first, order, 0))
+    return firsts, zeros.at[order].set(runs), zeros.at[runs].add(1), is_first.sum()
+
+
 def _distinct(
     name: str,
     input: Tensor,
@@ -141,20 +168,17 @@ def _distinct(
         raise RuntimeError(
             f"{name}: the slices of shape {tuple(input.shape)} along {dim} are empty"
         )
-    way_out = "Use sort and compare neighbours, or bincount with minlength."
-    host = checks.to_host(read(source), f"The shape of the result of {name}", way_out)
-    rows = np.moveaxis(host, axis, 0).reshape(-1, width).astype(dtypes.opmath(input.dtype).dtype)
-    order = np.lexsort(rows.T[::-1]) if sorts else np.arange(len(rows))
-    rows = rows[order]
-    is_first = np.ones(len(rows), bool)
-    is_first[1:] = (rows[1:] != rows[:-1]).any(1)
-    results = [source.index_select(axis, tensor(order[is_first]))]
+    rows = source.movedim(axis, 0).reshape(-1, width).to(dtypes.opmath(input.dtype))
+    if checks.is_known(read(rows)) or rows._layout.shape[0] == 0:
+        firsts, inverse, counts = map(tensor, _runs(rows, sorts))
+        results = [source.index_select(axis, firsts), counts]
+    else:
+        firsts, inverse, counts, number = apply_many(runs_p, rows, sorts=sorts)
+        extent = Extent.of(read(number), rows._layout.shape[0], least=1)
+        results = [along(source.index_select(axis, firsts), axis, extent), along(counts, 0, extent)]
+    results[1:] = results[1:] * bool(return_counts)
     if return_inverse:
-        inverse = np.empty_like(order)
-        inverse[order] = np.cumsum(is_first) - 1
-        results.append(tensor(inverse.reshape(input.shape) if dim is None else inverse))
-    if return_counts:
-        results.append(tensor(np.diff(np.flatnonzero(is_first), append=len(rows))))
+        results.insert(1, inverse.view(input.shape) if dim is None else inverse)
     return tuple(results) if len(results) > 1 else results[0]
 
 

@@ -26,6 +26,7 @@ from jtransforms.dispatch.operator import operator
 from jtransforms.dispatch.tags import REDUCTION
 from jtransforms.ops.views.shaping import view
 from jtransforms.tensors.tensor import Tensor
+from jtransforms.xla.sizes import is_symbolic
 
 
 def squared_magnitude(x: jax.Array) -> jax.Array:
@@ -191,13 +192,16 @@ def _moments(
     elif unbiased is not None:
         raise TypeError(f"{name}: pass either `correction` or `unbiased`, not both")
     dims = reduced_dims(input, dim)
-    freedom = count_along(input, dims) - correction
+    count = count_along(input, dims)
+    freedom = count - (
+        int(correction) if is_symbolic(count) and correction % 1 == 0 else correction
+    )
     if freedom <= 0:
         warn(
             f"{name}: degrees of freedom is <= 0: the correction is {correction}, and each result "
             f"has {count_along(input, dims)} elements"
         )
-    divisor = float(max(freedom, 0))
+    divisor = freedom if is_symbolic(freedom) else float(max(freedom, 0))
     if with_mean:
         return spread_p.many(input, divisor, dims=dims, keepdim=keepdim, root=root, with_mean=True)
     return (spread_p.on(input, divisor, dims=dims, keepdim=keepdim, root=root, with_mean=False),)

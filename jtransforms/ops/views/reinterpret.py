@@ -10,7 +10,7 @@ from jtransforms.base import dtypes
 from jtransforms.core.state import state
 from jtransforms.dispatch.apply import copied
 from jtransforms.dispatch.operator import attribute, operator
-from jtransforms.dispatch.tags import INPLACE, POINTWISE, VIEW
+from jtransforms.dispatch.tags import INPLACE, METADATA, POINTWISE, VIEW
 from jtransforms.tensors import leaves, viewing
 from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.tensor import Tensor
@@ -42,7 +42,7 @@ def detach(input: Tensor) -> Tensor:
     return viewing.detached(input)
 
 
-@operator(tags=VIEW + INPLACE)
+@operator(tags=VIEW + INPLACE + METADATA)
 def detach_(input: Tensor) -> Tensor:
     """Make this handle a constant to every running derivative. Its other aliases are unaffected."""
     viewing.rebind("detach_", input, input)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Dims, Value
 from jtransforms.core import checks
-from jtransforms.dispatch.operator import operator
+from jtransforms.dispatch.operator import DataSize, operator, operator_of
 from jtransforms.dispatch.tags import TAKES_NUMBERS, VIEW
 from jtransforms.tensors.access import read
+from jtransforms.tensors.padded import PaddedTensor
 from jtransforms.tensors.tensor import Tensor
 from jtransforms.tensors.viewing import view_of
 from jtransforms.tensors.views import kinds as views
@@ -67,8 +69,11 @@ def select(input: Tensor, dim: int, index: int | Tensor) -> Tensor:
 
 
 @operator(tags=VIEW + TAKES_NUMBERS)
-def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
-    """View `length` entries of a dimension from `start`, which may be traced or batched."""
+def narrow(input: Tensor, dim: int, start: int | Tensor, length: DataSize) -> Tensor:
+    """View `length` entries of a dimension from `start`. Both may be traced or batched."""
+    if isinstance(length, Tensor):
+        given = input, dim, start, length
+        return cast(Tensor, PaddedTensor._intercept(operator_of(narrow), given, {}))
     dim, size = _dim_of("narrow", input, dim)
     if not 0 <= length <= size:
         raise RuntimeError(f"narrow: length must be between 0 and {size}, got {length}")

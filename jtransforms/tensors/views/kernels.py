@@ -67,7 +67,7 @@ def diagonal_length(rows: int, columns: int, offset: int) -> int:
 
 def diagonal_indices(shape: Shape, offset: int) -> tuple[Any, Any]:
     """Return the rows and the columns of a diagonal of the last two dimensions."""
-    steps = np.arange(diagonal_length(shape[-2], shape[-1], offset))
+    steps = jnp.arange(diagonal_length(shape[-2], shape[-1], offset))
     return steps + max(-offset, 0), steps + max(offset, 0)
 
 

@@ -141,7 +141,7 @@ def test_numpy_data_is_copied_and_tensors_are_shared():
         (lambda: jt.zeros(-1), RuntimeError),
         (lambda: jt.zeros(2.0), TypeError),
         (lambda: jt.empty(2**40, 2**20), RuntimeError),
-        (lambda: jt.ones(2, requires_grad=True), RuntimeError),
+        (lambda: jt.ones(2, dtype=jt.int64, requires_grad=True), RuntimeError),
         (lambda: jt.ones(2).new_zeros(2, colour="red"), TypeError),
         (lambda: jt.full((2,), jt.ones(2)), TypeError),
         (lambda: jt.empty_strided((2,), (-1,)), RuntimeError),

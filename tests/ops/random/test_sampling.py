@@ -90,7 +90,6 @@ def test_samples_have_no_gradient():
         (lambda: jt.randint(3, 3, (1,)), "less than"),
         (lambda: jt.randint(300, (1,), dtype=jt.uint8), "out of bounds"),
         (lambda: jt.rand(2, dtype=jt.int32), "floating-point"),
-        (lambda: jt.rand(2, requires_grad=True), "jt.grad"),
         (lambda: jt.bernoulli(jt.tensor([1.5])), "probabilities"),
         (lambda: jt.normal(0.0, jt.tensor([-1.0])), "std >= 0"),
         (lambda: jt.multinomial(jt.zeros(2), 1), "sum of probabilities"),

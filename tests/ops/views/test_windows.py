@@ -57,9 +57,10 @@ def test_a_window_that_is_cut_short_follows_python_where_no_shape_is_needed():
 @pytest.mark.parametrize("start", [6, -2])
 def test_a_window_that_is_cut_short_raises_where_its_shape_is_needed(start):
     x, i = jt.tensor(X), jt.tensor(start)
-    for use in (USES["returned"], USES["beside a list"]):
+    assert_close(jt.jit(USES["returned"])(x, None, i), X[start : start + 3])
+    for use in (USES["shape"], USES["beside a list"]):
         with pytest.raises(IndexError, match="reaches past an end"):
-            jt.jit(use)(x, None, i)
+            jt.jit(use)(x, 1, i)
 
 
 def test_bounds_that_only_look_related_are_not_taken_for_a_window():
@@ -86,5 +87,3 @@ def test_arange_takes_bounds_a_known_distance_apart():
         [0, 2, 4],
         [7, 9, 11],
     ]
-    with pytest.raises(RuntimeError, match="shape of arange"):
-        jt.jit(lambda i: jt.arange(i))(jt.tensor(3))

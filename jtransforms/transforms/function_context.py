@@ -198,6 +198,30 @@ class _Slot(NamedTuple):
     is_input: bool
 
 
+class _Parts(NamedTuple):
+    """An instance of a subclass of `Tensor`, taken apart so that its values can be saved."""
+
+    kind: Any
+    rest: Any
+    parts: Any
+
+
+def _taken_apart(item: Any) -> Any:
+    def parts(leaf: Any) -> Any:
+        is_subclass = isinstance(leaf, Tensor) and type(leaf) is not Tensor
+        return _Parts(type(leaf), *leaf._parts()[::-1]) if is_subclass else leaf
+
+    leaves = trees.flatten(item)[0]
+    return item if all(parts(leaf) is leaf for leaf in leaves) else trees.tree_map(parts, item)
+
+
+def _put_together(item: Any) -> Any:
+    if type(item) is _Parts:
+        return item.kind._from_parts(item.parts, item.rest)
+    found = trees.children_of(item) if any(map(_is_data, trees.flatten(item)[0])) else None
+    return trees.assemble(type(item), found[0], [*map(_put_together, found[1])]) if found else item
+
+
 class UserRule:
     """The `backward` and `jvp` of one call of a `Function`, as a rule on values."""
 
@@ -211,7 +235,7 @@ class UserRule:
 
         `given` holds the storages of the call's inputs.
         """
-        leaves, self.structure = flatten_entries(ctx._contents())
+        leaves, self.structure = flatten_entries(map(_taken_apart, ctx._contents()))
         self.names, self.materialize = tuple(vars(ctx)), ctx._materialize
         self.template = [
             _Slot(isinstance(leaf, Tensor), getattr(leaf, "_storage", None) in given)
@@ -237,7 +261,7 @@ class UserRule:
             for leaf in self.template
         ]
         ctx = FunctionCtx(self.inputs.any_by_entry(wanted))
-        ctx._restore(self.names, trees.unflatten(self.structure, leaves))
+        ctx._restore(self.names, _put_together(trees.unflatten(self.structure, leaves)))
         yield ctx
         for slot, leaf in zip(self.template, leaves, strict=True):
             if type(slot) is _Slot and slot.is_input and access.locate(leaf).version:

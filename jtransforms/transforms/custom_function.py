@@ -17,15 +17,18 @@ from jtransforms.core.primitive import has_derivative, shed, top_level
 from jtransforms.core.rebatch import add_batch
 from jtransforms.core.state import end_levels, state
 from jtransforms.tensors import access, convert, trees, viewing, writing
+from jtransforms.tensors.extents import Length
 from jtransforms.tensors.layout import preserved_strides
+from jtransforms.tensors.padded import PaddedTensor
 from jtransforms.tensors.tensor import Tensor, wrap
-from jtransforms.transforms.autograd.function_context import (
+from jtransforms.transforms.function_context import (
     FunctionCtx,
     Leaf,
     Side,
     UserRule,
     flatten_entries,
 )
+from jtransforms.transforms.function_shells import apply_opened, has_shell
 from jtransforms.transforms.functionalize import is_jax_data
 
 
@@ -83,7 +86,10 @@ class Function:
             raise RuntimeError(
                 f"{name} has both generate_vmap_rule=True and a vmap method. Drop one."
             )
-        leaves, structure = _flatten(name, _positional(cls, args, kwargs))
+        args = _positional(cls, args, kwargs)
+        if any(map(has_shell, args)) and not cls.defines("vmap"):
+            return apply_opened(Function, cls, args)
+        leaves, structure = _flatten(name, args)
         level = _mapping_level(leaves) if cls.defines("vmap") else None
         if level is not None:
             return _call_vmap(cls, level, leaves, structure)
@@ -107,6 +113,8 @@ def _positional(function: type[Function], args: Any, kwargs: Any) -> tuple[Any, 
 
 def _flatten(name: str, entries: tuple[Any, ...]) -> tuple[list[Any], trees.Structure]:
     leaves, structure = flatten_entries(entries)
+    leaves = [x._dense(name) if type(x) is PaddedTensor else x for x in leaves]
+    leaves = [x._known(name) if type(x) is Length else x for x in leaves]
     trees.check_dense(name, leaves)
     return [convert.to_tensor(leaf) if is_jax_data(leaf) else leaf for leaf in leaves], structure
 

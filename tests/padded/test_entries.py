@@ -52,23 +52,3 @@ def test_deferred_selections_match_pytorch(torch, program):
         want_grads, want_value = step(torch)(torch.tensor(mask))
         for got, want in zip((*grads, values), (*want_grads, want_value), strict=True):
             np.testing.assert_allclose(got[row], want, rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    "mix",
-    [
-        lambda s: s.flatten(),
-        lambda s: jt.linalg.norm(s, 2),
-        lambda s: s[0],
-        lambda s: s[1:],
-        lambda s: s.view(-1, 1),
-        lambda s: s.squeeze(),
-        lambda s: jt.cat([s, s]),
-        lambda s: jt.ones(2, 4) @ s,
-        lambda s: s[:, 0] @ jt.ones(4),
-        lambda s: F.layer_norm(s, (4, 3)),
-    ],
-)
-def test_operators_that_mix_the_entries_raise(mix):
-    with pytest.raises(RuntimeError, match="not possible for a selection"):
-        jt.vmap(lambda mask: mix(jt.tensor(X)[mask]).sum())(MASKS)

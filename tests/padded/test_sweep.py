@@ -1,0 +1,44 @@
+"""A slice of the sweep of operators on run-time sizes. `make sizes` runs all of it."""
+
+import importlib
+
+import pytest
+
+import support
+from jtransforms.padded import kernels
+from jtransforms.xla.padding import RULES, Call
+
+# Between them, they reach most rules.
+SLICE = [
+    "argmax",
+    "flip",
+    "index_put",
+    "linalg.solve",
+    "nn.functional.max_pool1d",
+    "nn.functional.pad.constant",
+    "repeat",
+    "scatter_add",
+]
+
+
+@pytest.fixture(scope="module")
+def sizes():
+    support.require("torch")
+    support.require("expecttest")
+    return importlib.import_module("tools.sizes")
+
+
+@pytest.mark.parametrize("name", SLICE)
+def test_an_operator_matches_a_loop(sizes, name):
+    found = sizes.check_operator(name, samples=1, checks=("selection", "nested"))
+    assert "selection" in found
+    assert {verdict for verdict, _ in found.values()} <= {"padded", "split"}, found
+
+
+@pytest.mark.parametrize(("name", "primitive"), [("flip", "rev"), ("amax", "reduce_max")])
+def test_the_sweep_finds_a_rule_that_forgets_the_padding(sizes, monkeypatch, name, primitive):
+    monkeypatch.setitem(RULES, primitive, lambda call: Call.bind(call, *call.operands))
+    kernels.kernel_for.cache_clear()
+    found = sizes.check_operator(name, samples=3, checks=("ragged",))
+    kernels.kernel_for.cache_clear()
+    assert found["ragged"][0] == "differs"
