@@ -93,7 +93,7 @@ def training_step():
 
 
 def state_check():
-    """A call that reaches the same model and optimizer and computes next to nothing, and one that does not."""
+    """Two calls that compute next to nothing, of which one reaches that model and optimizer."""
     model, x = _deep_model()
     step, optimizer = _trainer(jt.adopt(model))
     step(x)

@@ -10,6 +10,7 @@ gradients must agree. The exit status is 1 if any differ.
 
 import argparse
 import collections
+import contextlib
 import fnmatch
 import functools
 import itertools
@@ -67,12 +68,10 @@ class Cut:
         for self.is_differentiable in (True, False)[not call.op.supports_autograd :]:
             function = _with_gradients(torch, call.function(torch), self.is_differentiable)
             for n in sorted({size, size - 1, size // 2, 1, least}, reverse=True):
-                try:
+                with contextlib.suppress(Exception):
                     found = function(*call.operands(torch, self.operands(n)))
-                except Exception:
-                    continue
-                if not self.is_differentiable or all(x.isfinite().all() for x in found):
-                    self.wanted[n] = found
+                    if all(x.isfinite().all() for x in found) or not self.is_differentiable:
+                        self.wanted[n] = found
             if len(self.wanted) > 1:
                 break
             self.wanted = {}
@@ -162,7 +161,8 @@ def check_ragged(cut):
 def check_nested(cut):
     """Each entry of the first dimension gets a length, and must give what it does in a whole batch."""
     call, count = cut.call, len(cut.call.tensors[0])
-    if 0 in cut.dims or count < 2 or call.op.name.endswith(_WRITES) or not call.is_repeatable:
+    is_trivial = count < 2 or not all(x.numel() for x in call.tensors)
+    if 0 in cut.dims or is_trivial or call.op.name.endswith(_WRITES) or not call.is_repeatable:
         raise NoReference
     lengths = list(itertools.islice(itertools.cycle(filter(None, cut.wanted)), count))
     if len(set(lengths)) < 2:

@@ -152,6 +152,10 @@ class Primitive:
     vjp: Callable[..., Any] | None = None
     #: `jvp(operands, tangents, **static)` gives a tangent or `None` an output.
     jvp: Callable[..., Any] | None = None
+    #: Whether those rules give other numbers than JAX's derivative of the kernel does, and if so, any
+    #: primitive with the same values whose kernel gives those of `vjp`. Padded kernels need to know.
+    is_restated = False
+    restated_as: Primitive | None = None
     #: Whether the kernel reuses its first operand's buffer when that is offered. Its `vjp` must then
     #: give a new array first, and use the cotangent last, as this primitive's first operand.
     takes_donation = False
@@ -196,7 +200,9 @@ class Primitive:
         if self.takes_donation and (offer := state.donation) and operands[0] is offer[0]:
             self.compiled(static, donate=True).into(offer[1], operands)
             return offer[1][0]
-        kernel, region = self.compiled(static), state.region
+        region = state.region
+        is_replaced = region is not None and region.is_symbolic and self.is_restated
+        kernel = (region.replacement(self) if is_replaced else self).compiled(static)
         result = kernel(*operands) if region is None else region.run(self, kernel, operands)
         if isinstance(result[0] if type(result) is tuple else result, Tracer):
             if state.recorder is not None:

@@ -56,6 +56,8 @@ class Tiers(NamedTuple):
     alike: tuple[int, ...]
     #: 1 if no component is empty, and else 0.
     least: int
+    #: Whether the one tier only bounds the lengths, and `streaming` does the sorting.
+    streams: bool = False
 
     @property
     def rows(self) -> int:
@@ -88,11 +90,16 @@ def _holds(chosen: Tiers, ranked: Table) -> bool:
         all((ranked[tier.start : tier.stop] <= tier.capacities).all() for tier in chosen.tiers)
         and np.array_equal(ranked, ranked[:, chosen.alike])
         and ranked.min() >= chosen.least
-        and _cheapest(ranked).rows >= chosen.rows * _LEAST_USE
+        and (chosen.streams or _cheapest(ranked).rows >= chosen.rows * _LEAST_USE)
     )
 
 
-def tiers_for(lengths: Sequence[Value]) -> Tiers | None:
+def _streaming(tiers: Tiers, ranked: Table) -> Tiers:
+    whole = Tier(0, len(ranked), tuple(1 << (n - 1).bit_length() for n in ranked.max(0).tolist()))
+    return tiers._replace(tiers=(whole,), streams=True)
+
+
+def tiers_for(lengths: Sequence[Value], may_stream: bool) -> Tiers | None:
     """Return tiers for some vectors of lengths, or `None` if all components are alike.
 
     `jit` reuses its program for any batch that fits them.
@@ -103,7 +110,10 @@ def tiers_for(lengths: Sequence[Value]) -> Tiers | None:
         ranked = _ranked(contents)
         is_regular = bool((ranked == ranked[:1]).all())
         if not chosen:
-            chosen.append(None if is_regular else _cheapest(ranked))
+            best = None if is_regular else _cheapest(ranked)
+            chosen.append(
+                _streaming(best, ranked) if may_stream and best and best.tiers[1:] else best
+            )
         return is_regular if chosen[0] is None else not is_regular and _holds(chosen[0], ranked)
 
     if tables.try_fact(fits, *lengths):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jtransforms.base import dtypes
+from jtransforms.core.autodiff import DifferentiatingLevel, live_levels
 from jtransforms.core.state import settings
 from jtransforms.dispatch.operator import Operator
 from jtransforms.dispatch.tags import SUBSCRIPT, TAKES_NUMBERS
@@ -74,7 +75,9 @@ class Call:
             {name: self._argument(x, name) for name, x in kwargs.items() if name != "generator"},
         )
         inputs = tuple(map(self._input, self.tensors))
-        self.form = Form(op, Arguments(tree, repr(tree)), inputs, settings()[2:])
+        levels = [level for level in live_levels() if isinstance(level, DifferentiatingLevel)]
+        modes = frozenset("grad" if level.has_tape else "jvp" for level in levels)
+        self.form = Form(op, Arguments(tree, repr(tree)), inputs, settings()[2:], modes)
 
     def takes_tensors(self, place: int | str) -> bool:
         """Return whether a `Length` stands for data in an argument, and not for a size."""

@@ -176,10 +176,8 @@ def _views(call: Call, kernel: Kernel) -> dict[int, Tensor] | None:
 def _compute(call: Call, kernel: Kernel) -> Computed:
     """Run the kernel, make its checks, and then its writes."""
     name, lengths = call.op.name, [count.value for count in call.counts]
-    computed: Computed
     if not kernel.is_needed:
-        computed = kernel.structure.unflatten([])
-        return computed
+        return kernel.computed([])
     fulls = [parts_of(tensor)[0] for tensor in call.tensors]
     for position in kernel.plan.general.written:
         writing.check_write(fulls[position], name)
@@ -188,7 +186,7 @@ def _compute(call: Call, kernel: Kernel) -> Computed:
         with next_key(name, call.generator) as key:
             keys.append(key)
     operands = [*lengths, *keys, *map(access.read, fulls)]
-    computed = kernel.structure.unflatten(
+    computed = kernel.computed(
         value
         if any(history.may_be_tracked(operands[i]) for i in sources)
         else history.detach(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -74,7 +74,7 @@ class Kernel:
         operands += [jax.ShapeDtypeStruct((2,), np.uint32)] * plan.general.draws
         operands += [jax.ShapeDtypeStruct(x.shape(capacities), x.dtype) for x in form.inputs]
         with x64(), jax.core.eval_context():
-            self._jaxpr, self.structure = traced(self._run, *operands)
+            self._jaxpr, self._structure = traced(self._run, *operands)
             self._try_derivative(operands)
         #: For each output, the operands that it has a derivative by.
         self.sources = _sources(self._jaxpr)
@@ -111,6 +111,11 @@ class Kernel:
             else size.given(self.capacities)
             for size, sizes in zip(self.sizes[position], self._each(position), strict=True)
         )
+
+    def computed(self, outputs: Iterable[Any]) -> Computed:
+        """Arrange the primitive's outputs."""
+        found: Computed = self._structure.unflatten(outputs)
+        return found
 
     def _flat(self, *operands: Any) -> tuple[Any, ...]:
         return tuple(jax.core.eval_jaxpr(self._jaxpr.jaxpr, self._jaxpr.consts, *operands))

@@ -12,6 +12,7 @@ import numpy as np
 
 from jtransforms.base import atomic
 from jtransforms.base.types import Shape, Value
+from jtransforms.core.primitive import Primitive
 from jtransforms.core.state import state
 from jtransforms.dispatch.operator import Operator
 from jtransforms.staging.regions import Region
@@ -62,6 +63,8 @@ class Form(NamedTuple):
     arguments: Any
     inputs: tuple[Input, ...]
     settings: Any
+    #: Which of "grad" and "jvp" may be taken of it.
+    modes: frozenset[str] = frozenset()
 
 
 class Result(NamedTuple):
@@ -114,11 +117,20 @@ class _Symbolic(Region):
 
     is_symbolic = True
 
-    def __init__(self, name: str, keys: Sequence[Value]) -> None:
-        super().__init__(name)
+    def __init__(self, form: Form, keys: Sequence[Value]) -> None:
+        super().__init__(form.op.name)
+        self.modes = form.modes
         self.keys = list(keys)
         self.failures: list[tuple[Value, type[Exception], str]] = []
         self.warnings: list[str] = []
+
+    def replacement(self, op: Primitive) -> Primitive:
+        """Return the primitive to run in place of one whose rules JAX does not know."""
+        if not self.modes or (op.linear and "jvp" in self.modes):
+            return op
+        if op.restated_as is None:
+            raise Unpaddable(f"only the rules of {op.name} know its derivative")
+        return op.restated_as
 
     def stand_in(self, storage: Storage) -> Storage:
         raise Unpaddable(f"{self.name} uses a tensor that is not among its arguments")
@@ -181,7 +193,7 @@ def trace(form: Form, lengths: Sequence[Any]) -> Trace:
     found: list[Any] = []
 
     def call(keys: list[Value], arrays: list[Value]) -> Outputs:
-        with _Symbolic(form.op.name, keys) as region:
+        with _Symbolic(form, keys) as region:
             tensors = []
             for array, given in zip(arrays, form.inputs, strict=True):
                 tensors.append(wrap(array, dense_strides(array.shape, given.order)))

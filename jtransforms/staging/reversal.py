@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 
 from jtransforms.base.types import Value
-from jtransforms.core import values
 from jtransforms.core.autodiff import live_levels
 from jtransforms.core.primitive import Primitive, innermost, wrappers
 from jtransforms.staging.bodies import GO, Values
@@ -39,9 +38,9 @@ def _slots_for(carry: Values) -> int:
     size = sum(innermost(value).size * value.dtype.itemsize for value in carry.values()) + 1
     is_recorded = any(w.level.has_tape for value in carry.values() for w in wrappers(value))
     plenty = (
-        16 if is_recorded or sum(level.has_tape for level in live_levels()) > 1 else 2**22 // size
+        16 if is_recorded or sum(level.has_tape for level in live_levels()) > 1 else 2**24 // size
     )
-    return max(4, min(16, 2**30 // size), min(plenty, 256))
+    return max(4, min(16, 2**30 // size), min(plenty, 1024))
 
 
 def _stride(steps: jax.Array, slots: jax.Array) -> jax.Array:
@@ -73,9 +72,12 @@ def _advance(plan: jax.Array) -> tuple[jax.Array, ...]:
     left, top, at, slots = plan[0], plan[1], plan[2] + 1, plan.size - 5
     is_kept = (at == plan[3]) & (at < left - 1)
     top, slot = top + is_kept, jnp.where(is_kept, top + 1, slots)
-    target = jnp.where(is_kept, at + _stride(left - at, slots - top), plan[3])
-    head = jnp.stack([left, top, at, target])
-    return jnp.concatenate([head, plan[4:].at[slot].set(at)]), slot, at < left - 1
+    is_ample = left - at <= slots - top
+    stride = jax.lax.cond(
+        is_kept & ~is_ample, _stride, lambda *_: jnp.ones_like(at), left - at, slots - top
+    )
+    head = jnp.stack([left, top, at, jnp.where(is_kept, at + stride, plan[3])])
+    return plan.at[4 + slot].set(at).at[:4].set(head), slot, at < left - 1
 
 
 def _retreat(plan: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -83,6 +85,10 @@ def _retreat(plan: jax.Array) -> tuple[jax.Array, jax.Array]:
     return plan.at[0].set(left).at[1].set(jnp.maximum(top - (plan[4 + top] == left), 0)), left > 0
 
 
+#: Slots that a short loop never reaches cost it nothing.
+_empty_p = Primitive(
+    "empty", lambda *, shape, dtype: jax.lax.empty(shape, dtype), differentiable=False
+)
 _begin_p, _resume_p, _advance_p, _retreat_p = (
     Primitive(kernel.__name__[1:], kernel, differentiable=False)
     for kernel in (_begin, _resume, _advance, _retreat)
@@ -146,6 +152,6 @@ def backwards(
         return after | _named("stack", _part("stack", ahead)) | {_PLAN: plan, GO: goes_on}
 
     plan, goes_on = _begin_p(count, slots=slots)
-    empty = {key: values.full((slots + 1, *x.shape), False, x.dtype) for key, x in first.items()}
+    empty = {key: _empty_p(shape=(slots + 1, *x.shape), dtype=x.dtype) for key, x in first.items()}
     start = _kept(empty, first, 0) | _named("totals", totals) | {_PLAN: plan, GO: goes_on}
     return _part("totals", repeat(retreat, start))

@@ -150,7 +150,7 @@ class Length(Tensor):
     def __bool__(self) -> bool:
         return bool(Length(computed(operator.ne, access.read(self), 0))._known("A test of a size"))
 
-    def __neg__(self) -> Tensor:  # type: ignore[override]
+    def __neg__(self) -> Tensor:
         return self * -1
 
     def __format__(self, format_spec: str) -> str:

@@ -1,5 +1,6 @@
 """`vmap` over ragged batches, and the operators that run by way of it."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -24,13 +25,29 @@ def block(xp, w, x):
     return (y.transpose(0, 1).flatten(1) + x)[-1].tanh().sum() + x.var(0, correction=0).sum()
 
 
-def test_per_example_gradients_in_tiers_match_pytorch_and_compile_once(torch):
+def test_per_example_gradients_match_pytorch_and_compile_once(torch):
     step = jt.jit(jt.vmap(jt.grad(lambda w, x: block(jt, w, x)), (None, 0)))
     for lengths in ([3, 100, *[1, 5, 2] * 4], [2, 5, 4, 4, 99, *[3, 1, 6] * 3]):
         parts = parts_of(lengths)
         want = [torch.func.grad(block, 1)(torch, torch.tensor(W), torch.tensor(x)) for x in parts]
         assert_close(step(W, jagged(parts)), torch.stack(want), 1e-4)
     assert traces(step) == 1
+
+
+def test_a_streamed_batch_draws_and_counts_as_an_uncompiled_one():
+    calls = jt.zeros(())
+
+    def noisy(x, scale):
+        calls.add_(1)
+        return (F.dropout(x) * scale).sum(0)
+
+    mapped = jt.vmap(noisy, out_dims=1, randomness="different")
+    given = jagged(parts_of([3, 64, 17, *[1, 0, 33] * 6])), jt.arange(21.0)
+    jt.manual_seed(0)
+    want = mapped(*given), jt.rand(2), 2
+    jt.manual_seed(0)
+    assert_close((jt.jit(mapped)(*given), jt.rand(2), calls), want)
+    assert "while" in str(jax.make_jaxpr(jt.jit(jt.vmap(jt.sum)))(given[0]))
 
 
 def test_a_batch_that_outgrows_the_tiers_compiles_again():
@@ -41,7 +58,8 @@ def test_a_batch_that_outgrows_the_tiers_compiles_again():
     assert traces(total) == 3
 
 
-def test_writes_and_ragged_results_come_back_in_order():
+@pytest.mark.parametrize("compile", [jt.jit, lambda f: f])
+def test_writes_and_ragged_results_come_back_in_order(compile):
     def f(x, scale):
         x.mul_(scale)
         scale.zero_()
@@ -49,7 +67,7 @@ def test_writes_and_ragged_results_come_back_in_order():
 
     parts = parts_of([2, 300, 0, 3, 1, 2])
     x, scales = jagged(parts), jt.arange(6.0)
-    same, shorter, square = jt.vmap(f)(x, scales)
+    same, shorter, square = compile(jt.vmap(f))(x, scales)
     want = [part * i for i, part in enumerate(parts)]
     assert_close(x.unbind(), want)
     assert_close((same - x).unbind(), list(map(np.ones_like, want)))

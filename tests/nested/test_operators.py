@@ -179,7 +179,7 @@ def test_dropout_scales_what_it_keeps():
 def test_refusals(make):
     x = make()
     with pytest.raises(NotImplementedError, match=r"flip.*\(3, \*, 4\).*vmap"):
-        x.flip(1)
+        x.flip(0)
     for add in (jt.add, jt.jit(jt.add)):
         with pytest.raises(RuntimeError, match="component 1"):
             add(x, make([PARTS[0]] * 3))

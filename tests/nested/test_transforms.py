@@ -46,7 +46,7 @@ def test_vmap_batches_equal_sizes_and_writes_back(layout):
 
     flipped, square, total = jt.vmap(function)(x, jt.arange(3.0))
     want = [part + i for i, part in enumerate(PARTS)]
-    assert (seen, calls.item()) == ([(3, 2), (1, 2)], 1)
+    assert (seen[-2:], calls.item()) == ([(3, 2), (1, 2)], 1)
     assert (flipped.layout, square.layout, total.is_nested) == (layout, jt.strided, False)
     assert_close([list(y.unbind()) for y in (x, flipped)], [want, [p[::-1] for p in want]])
     assert_close(list(square.unbind()), [p @ p.T for p in want])

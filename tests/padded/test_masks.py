@@ -127,7 +127,7 @@ def test_second_derivatives():
     assert_close(hessian[0], np.diag([-0.25, 0, 0]))
 
 
-@pytest.mark.parametrize("value", [lambda x: x[x < 0], lambda x: jt.ones(3)])
+@pytest.mark.parametrize("value", [lambda x: x[x < 9], lambda x: jt.ones(3)])
 def test_wrong_count_raises_and_changes_nothing(value):
     def assign(x):
         x[x > 0] = value(x)

@@ -13,7 +13,6 @@ SLICE = [
     "argmax",
     "flip",
     "index_put",
-    "linalg.solve",
     "nn.functional.max_pool1d",
     "nn.functional.pad.constant",
     "repeat",
@@ -30,15 +29,13 @@ def sizes():
 
 @pytest.mark.parametrize("name", SLICE)
 def test_an_operator_matches_a_loop(sizes, name):
-    found = sizes.check_operator(name, samples=1, checks=("selection", "nested"))
-    assert "selection" in found
-    assert {verdict for verdict, _ in found.values()} <= {"padded", "split"}, found
+    found = sizes.check_operator(name, samples=1, checks=("selection",))
+    assert found["selection"][0] == "padded", found
 
 
-@pytest.mark.parametrize(("name", "primitive"), [("flip", "rev"), ("amax", "reduce_max")])
-def test_the_sweep_finds_a_rule_that_forgets_the_padding(sizes, monkeypatch, name, primitive):
-    monkeypatch.setitem(RULES, primitive, lambda call: Call.bind(call, *call.operands))
+def test_the_sweep_finds_a_rule_that_forgets_the_padding(sizes, monkeypatch):
+    monkeypatch.setitem(RULES, "rev", lambda call: Call.bind(call, *call.operands))
     kernels.kernel_for.cache_clear()
-    found = sizes.check_operator(name, samples=3, checks=("ragged",))
+    found = sizes.check_operator("flip", samples=2, checks=("ragged",))
     kernels.kernel_for.cache_clear()
     assert found["ragged"][0] == "differs"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jtransforms.base.dtypes import working_type
+from jtransforms.base.dtypes import is_inexact, working_type
 from jtransforms.base.types import FAR, Shape, Value
 from jtransforms.core import values
-from jtransforms.core.primitive import primitive
+from jtransforms.core.primitive import Primitive, primitive
 from jtransforms.tensors.layout import dense_strides
 from jtransforms.xla.sizes import is_static
 
@@ -219,6 +220,20 @@ def _put_jvp(operands: Any, tangents: Any, **static: Any) -> tuple[Value]:
     return (put_p(target, source, *operands[2:], **static),)
 
 
+def _put_as_stated(x: jax.Array, source: Any, *indices: jax.Array, at: Address, add: bool) -> Any:
+    put = functools.partial(put_p.kernel, at=at, add=add)
+    stated = jax.custom_jvp(lambda *operands: put(*operands))
+    stated.defjvps(
+        lambda t, _, x, source, *places: jnp.where(
+            put(jnp.zeros(x.shape, bool), not add, *places), 0, t
+        ),
+        lambda t, _, x, source, *places: put(jnp.zeros_like(x), t, *places, add=True),
+        *[None] * len(indices),
+    )
+    return (stated if is_inexact(x.dtype) else put)(x, source, *indices)
+
+
+put_p.is_restated, put_p.restated_as = True, Primitive("put_at", _put_as_stated)
 # Stated in our own primitives, these steps keep a shared table shared under `vmap`.
 take_p.vjp = _take_vjp
 put_p.vjp = _put_vjp

@@ -92,4 +92,5 @@ def split_derivatives(
     pull = Primitive(f"{op.name}_vjp", pull_kernel)
     op.keeps_outputs = True
     op.jvp = lambda xs, ts, **static: as_tuple(push(ts[0], *as_tuple(op(*xs, **static))))
+    op.is_restated = True
     op.vjp = lambda xs, gs, wanted, **static: (pull(*xs[1:], *gs),)

@@ -126,7 +126,7 @@ def _det_vjp(operands: Any, cotangents: Any, wanted: Any) -> tuple[Value]:
     return (contract_p(cotangents[0], cofactors, summed=((), ()), batch=batch),)
 
 
-det_p.jvp, det_p.vjp = _det_jvp, _det_vjp
+det_p.jvp, det_p.vjp, det_p.is_restated = _det_jvp, _det_vjp, True
 
 
 @jax.custom_jvp

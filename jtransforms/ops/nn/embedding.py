@@ -46,7 +46,7 @@ def _unscaled_tangent(operands: Any, tangents: Any) -> tuple[Value]:
 
 
 # As in PyTorch, `padding_idx` and `scale_grad_by_freq` leave forward mode alone.
-scale_gradient_p.jvp = _unscaled_tangent
+scale_gradient_p.jvp, scale_gradient_p.is_restated = _unscaled_tangent, True
 
 
 @primitive("gradient_shares", differentiable=False)

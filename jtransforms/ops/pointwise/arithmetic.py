@@ -82,6 +82,7 @@ _divide = with_slopes(
     jnp.true_divide, lambda t, _, x, y: t / y, lambda t, _, x, y: t / y * -(x / y)
 )
 sloped_div_p = Pointwise("sloped_div", _divide)
+div_p.is_restated, div_p.restated_as = True, sloped_div_p
 div_p.vjp = lambda xs, gs, wanted, dtype: Pullback(sloped_div_p, {"dtype": dtype}, wanted)(xs, gs)
 div_p.jvp = lambda xs, ts, dtype: pushforward(
     sloped_div_p, xs, ts, [Spec((), dtype)], {"dtype": dtype}
