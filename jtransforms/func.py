@@ -6,6 +6,7 @@ from jtransforms.transforms.forward import jvp
 from jtransforms.transforms.functionalize import functionalize
 from jtransforms.transforms.graphs.make_fx import make_fx
 from jtransforms.transforms.jacobians import hessian, jacfwd, jacrev
+from jtransforms.transforms.laplacian import laplacian
 from jtransforms.transforms.linearize import linearize
 from jtransforms.transforms.reverse import grad, grad_and_value, vjp
 from jtransforms.transforms.vmap import vmap
@@ -21,6 +22,7 @@ __all__ = [
     "jacfwd",
     "jacrev",
     "jvp",
+    "laplacian",
     "linearize",
     "make_fx",
     "stack_module_state",

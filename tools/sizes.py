@@ -63,7 +63,8 @@ class Cut:
     def __init__(self, call, dims):
         self.call, self.dims = call, dims
         size = call.tensors[0].size(dims[0])
-        least = int("conv" in call.op.name)  # PyTorch crashes on some empty convolutions
+        # PyTorch crashes on some empty convolutions, and on the distances of no points.
+        least = int(any(word in call.op.name for word in ("conv", "pdist")))
         self.wanted = {}
         for self.is_differentiable in (True, False)[not call.op.supports_autograd :]:
             function = _with_gradients(torch, call.function(torch), self.is_differentiable)
@@ -209,12 +210,12 @@ def _cuts(call, rng):
             [d for d in range(x.ndim) if x.size(d) == first.size(dim)] + [None]
             for x in call.tensors[1:]
         ]
+        cuts = []
         for others in itertools.islice(itertools.product(*options), 12):
-            try:
-                yield Cut(call, (dim, *others))
-                break
-            except NoReference:
-                continue
+            with contextlib.suppress(NoReference):
+                cuts.append(Cut(call, (dim, *others)))
+        if cuts:
+            yield max(cuts, key=lambda cut: len(cut.wanted))
 
 
 def check_operator(name, samples=2, seed=0, checks=tuple(CHECKS)):

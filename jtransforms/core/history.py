@@ -43,6 +43,9 @@ def is_silenced() -> bool:
 
 def is_tracked(value: Value, chosen: Choice = every_level) -> bool:
     """Return whether one of the chosen levels tracks a value."""
+    if isinstance(value, Tracer) and state.region is not None and state.region.is_symbolic:
+        modes = state.region.modes_of.get(id(value), ())
+        return "grad" in modes or (bool(modes) and chosen is every_level)
     return any(isinstance(w, TensorWrapper) and chosen(w.level) for w in wrappers(value))
 
 

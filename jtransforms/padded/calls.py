@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jtransforms.base import dtypes
-from jtransforms.core.autodiff import DifferentiatingLevel, live_levels
+from jtransforms.core.autodiff import TensorWrapper
+from jtransforms.core.primitive import wrappers
 from jtransforms.core.state import settings
 from jtransforms.dispatch.operator import Operator
 from jtransforms.dispatch.tags import SUBSCRIPT, TAKES_NUMBERS
@@ -75,9 +76,7 @@ class Call:
             {name: self._argument(x, name) for name, x in kwargs.items() if name != "generator"},
         )
         inputs = tuple(map(self._input, self.tensors))
-        levels = [level for level in live_levels() if isinstance(level, DifferentiatingLevel)]
-        modes = frozenset("grad" if level.has_tape else "jvp" for level in levels)
-        self.form = Form(op, Arguments(tree, repr(tree)), inputs, settings()[2:], modes)
+        self.form = Form(op, Arguments(tree, repr(tree)), inputs, settings()[2:])
 
     def takes_tensors(self, place: int | str) -> bool:
         """Return whether a `Length` stands for data in an argument, and not for a size."""
@@ -121,7 +120,11 @@ class Call:
             for size, extent in zip(layout.shape, extents, strict=True)
         )
         order = tuple(range(full.ndim)) if layout.is_contiguous else memory_order(layout.strides)
-        return Input(sizes, layout.dtype.dtype, order, access.locate(full).is_number)
+        whole = access.through(full._gate, access.contents(access.locate(full)))
+        levels = [x.level for x in wrappers(whole) if isinstance(x, TensorWrapper)]
+        levels += [full._gate.leaf.level] if full._gate and full._gate.leaf else []
+        modes = frozenset("grad" if x.has_tape else "jvp" for x in levels if x.records)
+        return Input(sizes, layout.dtype.dtype, order, access.locate(full).is_number, modes)
 
     def extent(self, size: Product) -> Extent | None:
         """Undo `_product`. A fixed size has none."""

@@ -50,6 +50,8 @@ class Input(NamedTuple):
     #: Its dimensions, from the outermost in memory to the innermost.
     order: Shape
     is_number: bool
+    #: Which of "grad" and "jvp" track it.
+    modes: frozenset[str] = frozenset()
 
     def shape(self, lengths: Sequence[Any]) -> Shape:
         return tuple(size.given(lengths) for size in self.sizes)
@@ -63,8 +65,6 @@ class Form(NamedTuple):
     arguments: Any
     inputs: tuple[Input, ...]
     settings: Any
-    #: Which of "grad" and "jvp" may be taken of it.
-    modes: frozenset[str] = frozenset()
 
 
 class Result(NamedTuple):
@@ -117,9 +117,10 @@ class _Symbolic(Region):
 
     is_symbolic = True
 
-    def __init__(self, form: Form, keys: Sequence[Value]) -> None:
+    def __init__(self, form: Form, keys: Sequence[Value], arrays: Sequence[Value]) -> None:
         super().__init__(form.op.name)
-        self.modes = form.modes
+        self.modes_of = {id(x): given.modes for x, given in zip(arrays, form.inputs, strict=True)}
+        self.modes = frozenset[str]().union(*self.modes_of.values())
         self.keys = list(keys)
         self.failures: list[tuple[Value, type[Exception], str]] = []
         self.warnings: list[str] = []
@@ -193,7 +194,7 @@ def trace(form: Form, lengths: Sequence[Any]) -> Trace:
     found: list[Any] = []
 
     def call(keys: list[Value], arrays: list[Value]) -> Outputs:
-        with _Symbolic(form, keys) as region:
+        with _Symbolic(form, keys, arrays) as region:
             tensors = []
             for array, given in zip(arrays, form.inputs, strict=True):
                 tensors.append(wrap(array, dense_strides(array.shape, given.order)))

@@ -30,15 +30,16 @@ def _unit_vector(index: jax.Array, *, first: int, shape: Shape, dtype: Any) -> j
 
 
 _unit_vector_p = Primitive("unit_vector", _unit_vector)
-_indices_p = Primitive("indices", lambda *, count: jnp.arange(count))
+indices_p = Primitive("indices", lambda *, count: jnp.arange(count))
 
 
-def _unit(index: Tensor, like: Layout, first: int = 0) -> Value:
+def unit(index: Tensor, like: Layout, first: int = 0) -> Value:
     """Return a basis vector, made where it is used so that a chunk never sees the whole basis."""
     return _unit_vector_p(access.read(index), first=first, shape=like.shape, dtype=like.dtype.dtype)
 
 
-def _check_real(name: str, role: str, tensors: Sequence[Any]) -> None:
+def check_real(name: str, role: str, tensors: Sequence[Any]) -> None:
+    """Refuse complex tensors."""
     for tensor in tensors:
         if jnp.issubdtype(tensor.dtype, jnp.complexfloating):
             raise RuntimeError(
@@ -79,20 +80,20 @@ def jacrev(
         partial, primals, others = differentiate.split_arguments(
             "jacrev", func, args, kwargs, argnums
         )
-        _check_real("jacrev", "inputs", differentiate.differentiable_leaves("jacrev", primals)[0])
+        check_real("jacrev", "inputs", differentiate.differentiable_leaves("jacrev", primals)[0])
         recording = Recording("jacrev", partial, primals, others, has_aux)
         outputs = recording.outcome.outputs
-        _check_real("jacrev", "outputs", outputs)
+        check_real("jacrev", "outputs", outputs)
 
         def rows(position: int, like: Layout) -> list[Tensor]:
             # One output at a time: zero cotangents for the others could make NaNs.
             def row(index: Tensor) -> list[Tensor]:
-                unit = _unit(index, like)
+                seed = unit(index, like)
                 return recording.pull(
-                    [unit if i == position else None for i in range(len(outputs))]
+                    [seed if i == position else None for i in range(len(outputs))]
                 )
 
-            blocks = vmap(row, chunk_size=chunk_size)(wrap(_indices_p(count=like.numel)))
+            blocks = vmap(row, chunk_size=chunk_size)(wrap(indices_p(count=like.numel)))
             return [_reshaped(block, like.shape + tuple(block.shape[1:])) for block in blocks]
 
         blocks = [rows(position, output._layout) for position, output in enumerate(outputs)]
@@ -121,25 +122,25 @@ def jacfwd(
             "jacfwd", func, args, kwargs, argnums
         )
         inputs, structure = differentiate.differentiable_leaves("jacfwd", primals)
-        _check_real("jacfwd", "inputs", inputs)
+        check_real("jacfwd", "inputs", inputs)
         bounds = [0, *itertools.accumulate(tensor._layout.numel for tensor in inputs)]
         shapes = [tensor.shape for tensor in inputs]
         output_structures, auxes = [], []
 
         def column(index: Tensor) -> tuple[list[Tensor], Any]:
             units = [
-                wrap(_unit(index, x._layout, at)) for x, at in zip(inputs, bounds, strict=False)
+                wrap(unit(index, x._layout, at)) for x, at in zip(inputs, bounds, strict=False)
             ]
             tangents = trees.unflatten(structure, units)
             outcome, pushed = push("jacfwd", partial, primals, tangents, others, has_aux)
-            _check_real("jacfwd", "outputs", pushed)
+            check_real("jacfwd", "outputs", pushed)
             output_structures.append(outcome.structure)
             auxes.append(trees.flatten(outcome.aux))
             return pushed, [leaf for leaf in auxes[0][0] if isinstance(leaf, Tensor)]
 
         is_shared = randomness != "different"
         columns, tensors = vmap(column, 0, (-1, None if is_shared else 0), randomness)(
-            wrap(_indices_p(count=bounds[-1]))
+            wrap(indices_p(count=bounds[-1]))
         )
         blocks = [
             [

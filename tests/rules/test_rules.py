@@ -25,7 +25,8 @@ FALLBACK = {
         sample_exponential sample_geometric sample_gumbel sample_integers sample_log_gamma
         sample_log_normal sample_normal sample_permutation sample_poisson sample_uniform""",
     "a whole layer or loss, written for one example": """
-        attention bag_reduce binary_cross_entropy binary_cross_entropy_with_logits channel_norm
+        attention attention_blocks attention_blocks_backward recurrence_backward
+        bag_reduce binary_cross_entropy binary_cross_entropy_with_logits channel_norm
         cosine_embedding_loss cosine_similarity ctc_labels ctc_loss embedding_renorm
         gaussian_nll_loss gradient_shares gumbel_softmax hinge_embedding_loss huber_loss kl_div
         l1_loss local_response_norm margin_ranking_loss mse_loss multi_margin_loss
@@ -33,7 +34,7 @@ FALLBACK = {
         soft_margin_loss""",
     "the kernel has no form with leading dimensions": """
         bincount gradient histc histogram histogram_range isin istft locate nonzero_static quantile
-        repeated_positions searchsorted slice_mask slice_window spaced stft strided strided_scatter
+        repeated_positions runs searchsorted slice_mask slice_window spaced stft strided strided_scatter
         wrap_index""",
 }
 #: These take only numbers, so no batch ever reaches them.

@@ -10,11 +10,14 @@ import jax.numpy as jnp
 
 from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Shape
+from jtransforms.dispatch.apply import evaluate
 from jtransforms.dispatch.layers import floating, functional, fused
+from jtransforms.ops.nn.attention_blocks import BLOCK, blocks_p, exponentials, masked
 from jtransforms.ops.nn.dropout import check_rate, draw_mask
 from jtransforms.tensors.layout import preserved_strides
-from jtransforms.tensors.tensor import Tensor
+from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.compile import precision
+from jtransforms.xla.sizes import is_static
 
 _NAME = "scaled_dot_product_attention"
 
@@ -34,19 +37,11 @@ def attention_p(
 ) -> jax.Array:
     if grouped:
         key, value = (jnp.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = jnp.matmul(query * scale, key.mT, precision=precision())
-    if mask is not None:
-        is_boolean = mask.dtype == bool
-        scores = (
-            jnp.where(mask, scores, -jnp.inf) if is_boolean else scores + mask.astype(scale.dtype)
-        )
+    scores = masked(jnp.matmul(query * scale, key.mT, precision=precision()), mask)
     if causal:
-        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
-    # A query that may attend to nothing gets zeros, where a plain softmax gives NaN.
-    largest = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
-    is_empty = largest == -jnp.inf
-    weights = jnp.exp(scores - jnp.where(is_empty, 0, largest))
-    weights /= jnp.where(is_empty, 1, weights.sum(-1, keepdims=True))
+        scores = masked(scores, jnp.tri(query.shape[-2], key.shape[-2], dtype=bool))
+    weights, _, total = exponentials(scores)
+    weights /= total
     if keep is not None:
         weights *= keep * boost
     return jnp.matmul(weights, value, precision=precision())
@@ -132,8 +127,17 @@ def scaled_dot_product_attention(
     keep = draw_mask(_NAME, shape, dropout_p) if dropout_p else None
     boost = 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
-    operands: tuple[Any, ...] = attn_mask, keep, query, key, value, scale, boost
     strides = preserved_strides(query._layout) if is_flash else None
+    if keep is None and is_static(shape) and min(shape[-2:]) > 2 * BLOCK:
+        if enable_gqa:
+            key, value = (x.repeat_interleave(shape[-3] // x.size(-3), -3) for x in (key, value))
+        batch = shapes.broadcast(shape[:-2], value.shape[:-2])
+        given = attn_mask, *(x.expand(*batch, -1, -1) for x in (query, key, value)), scale
+        (result, *_), is_new = evaluate(
+            blocks_p, given, {"dtype": dtype.dtype, "causal": bool(is_causal)}
+        )
+        return wrap(result, strides, owned=is_new)
+    operands: tuple[Any, ...] = attn_mask, keep, query, key, value, scale, boost
     return attention_p.on(
         *operands, dtype=dtype, strides=strides, causal=bool(is_causal), grouped=bool(enable_gqa)
     )

@@ -5,56 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 from jtransforms.dispatch.apply import apply_many
-from jtransforms.dispatch.layers import check_shape, floating, fused
+from jtransforms.dispatch.layers import check_shape, floating
 from jtransforms.dispatch.operator import operator
 from jtransforms.ops.arranging.joining import cat, stack
 from jtransforms.ops.nn.dropout import check_rate, dropout
 from jtransforms.ops.nn.linear import linear
+from jtransforms.ops.nn.recurrence import recurrence_p
 from jtransforms.ops.products.matrices import check_dtypes
 from jtransforms.tensors.tensor import Tensor
-from jtransforms.xla.compile import precision
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
-
-
-def _advance(kind: str, x: Any, recurrent: Any, h: Any, c: Any) -> tuple[Any, Any]:
-    """Return the next state, from the input's and the hidden state's shares of the gates."""
-    if kind == "lstm":
-        enter, keep, candidate, leave = jnp.split(x + recurrent, 4, -1)
-        c = jax.nn.sigmoid(keep) * c + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
-        return jax.nn.sigmoid(leave) * jnp.tanh(c), c
-    if kind == "gru":
-        split = 2 * h.shape[-1]
-        reset, keep = jnp.split(jax.nn.sigmoid(x[:, :split] + recurrent[:, :split]), 2, -1)
-        candidate = jnp.tanh(x[:, split:] + reset * recurrent[:, split:])
-        return candidate + keep * (h - candidate), None
-    return (jnp.tanh if kind == "rnn_tanh" else jax.nn.relu)(x + recurrent), None
-
-
-@fused("recurrence")
-def recurrence_p(
-    xs: Any, h: Any, c: Any, weight: Any, bias: Any, projection: Any, *, kind: str, reverse: bool
-) -> tuple[jax.Array, ...]:
-    """Gives every hidden state, and then the last state's parts."""
-
-    def step(carry: Any, x: jax.Array) -> Any:
-        recurrent = jnp.matmul(carry[0], weight.T, precision=precision())
-        h, c = _advance(kind, x, recurrent if bias is None else recurrent + bias, *carry)
-        h = h if projection is None else jnp.matmul(h, projection.T, precision=precision())
-        return (h, c), h
-
-    last, hs = jax.lax.scan(step, (h, c), xs, reverse=reverse)
-    return hs, *(part for part in last if part is not None)
 
 
 def _sweep(
     name: str, input: Tensor, start: Sequence[Tensor], weights: Sequence[Any], reverse: bool = False
 ) -> list[Tensor]:
-    """Run one direction of one layer over `(steps, batch, features)`. See `recurrence_p`."""
+    """Run one direction of one layer over `(steps, batch, features)`. Return all states, and the last."""
     kind, dtype = name.removesuffix("_cell"), floating(name, input)
     w_ih, w_hh, b_ih, b_hh, w_hr = weights
     check_dtypes(name, input, *start, *weights)
@@ -76,8 +43,10 @@ def _sweep(
     ):
         check_shape(name, role, tensor, shape)
     operands = linear(input, w_ih, b_ih), h, c, w_hh, b_hh, w_hr
-    results = apply_many(recurrence_p, *operands, kind=kind, reverse=reverse, dtype=dtype.dtype)
-    return [result.to(dtype) for result in results]
+    hs, _, *last = apply_many(
+        recurrence_p, *operands, kind=kind, reverse=reverse, dtype=dtype.dtype
+    )
+    return [result.to(dtype) for result in (hs, *last[:2])]
 
 
 def _state(name: str, hx: Any) -> list[Tensor]:

@@ -38,7 +38,13 @@ def pad_from_input_p(x: jax.Array, *, widths: Widths, mode: str) -> jax.Array:
     margins = [(0, 0)] * (x.ndim - len(widths)) + [(max(a, 0), max(b, 0)) for a, b in widths]
     if mode == "circular":  # it wraps around what is left; the others see the whole input
         return jnp.pad(_resized(x, False, crops), margins, "wrap")
-    return _resized(jnp.pad(x, margins, "edge" if mode == "replicate" else mode), False, crops)
+    if mode == "reflect":
+        return _resized(jnp.pad(x, margins, mode), False, crops)
+    for axis, (before, after) in enumerate(margins):
+        if before or after:
+            first, last = (jax.lax.index_in_dim(x, end, axis) for end in (0, -1))
+            x = jnp.concatenate([first.repeat(before, axis), x, last.repeat(after, axis)], axis)
+    return _resized(x, False, crops)
 
 
 def _check_source(input: Tensor, widths: Widths, mode: str) -> None:

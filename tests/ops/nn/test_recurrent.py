@@ -29,3 +29,26 @@ def test_cells(name, gates):
 def test_a_state_of_the_wrong_batch_size_is_refused():
     with pytest.raises(RuntimeError, match=r"hidden state of shape \(4, 2\), got \(1, 2\)"):
         jt.gru_cell(jt.ones(4, 3), jt.ones(1, 2), jt.ones(6, 3), jt.ones(6, 2))
+
+
+@pytest.mark.parametrize(("name", "gates"), [("lstm", 4), ("gru", 3), ("rnn_tanh", 1)])
+def test_both_directions_match_pytorch_to_second_order(torch, name, gates):
+    shapes = [
+        (4, 2, 3),
+        (2, 2, 2),
+        *[(2 * gates, 3), (2 * gates, 2), (2 * gates,), (2 * gates,)] * 2,
+    ]
+    given = [normal(*shape, seed=i, dtype=np.float64) for i, shape in enumerate(shapes)]
+
+    def derivatives(xp, given):
+        def loss(given):
+            x, h, *weights = given
+            state = (h, h.cos()) if name == "lstm" else h
+            results = getattr(xp, name)(x, state, weights, True, 1, 0.0, True, True, False)
+            return sum(result.sin().sum() for result in results)
+
+        first = xp.func.grad(loss)
+        return first(given), xp.func.grad(lambda a: sum(g.square().sum() for g in first(a)))(given)
+
+    want = derivatives(torch, list(map(torch.tensor, given)))
+    assert_close(jt.jit(derivatives)(jt, given), want, 1e-9)
