@@ -46,12 +46,7 @@ def _is_inexact(x: Any) -> bool:
 
 
 @_rule(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
-    clz complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
-    floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2
-    logistic lt lt_to max min mul ne neg nextafter not one_minus_square or polygamma population_count pow
-    real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
-    sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta""",
+    " ".join(steps.ELEMENTWISE),
     keeps_apart=True,
 )
 def _elementwise(call: Call) -> Sequence[Any]:

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxlib.version import __version_info__ as JAXLIB
 
-from jtransforms.xla.steps import Node, Step
+from jtransforms.xla.steps import Node, Step, bind
 
 #: The YNNPACK library gets only lone matrix products. Its fused reductions give wrong rows, drop NaNs
 #: and end the process in some releases (jax-ml/jax#39103, #39257), and its convolutions are slow.
@@ -35,6 +36,7 @@ _DISGUISES: dict[str, tuple[float, Callable[[Any, Any], Any]]] = {
 _RUN = 32
 #: A longer chain of additions loses digits that PyTorch keeps.
 _LONGEST_CHAIN = 128
+_LEAST_FOLDED = 2**16
 
 
 def _stages(shape: Sequence[Any], axes: Sequence[int]) -> list[list[int]]:
@@ -51,15 +53,34 @@ def _stages(shape: Sequence[Any], axes: Sequence[int]) -> list[list[int]]:
     return stages
 
 
+def _folded(step: Step, x: Any) -> Any:
+    """Begin a large sum across rows with a product by ones, which is several times faster than XLA's loop."""
+    axes = sorted(step.eqn.params["axes"])
+    is_large = step.operands[0].size >= _LEAST_FOLDED and x.dtype == np.float32
+    if not is_large or not axes or x.ndim - 1 in axes or jax.device_count() > 1:
+        return x
+    axis = next((axis for axis in axes if x.shape[axis] >= 8), axes[0])
+    count = max(n for n in range(1, _RUN + 1) if x.shape[axis] % n == 0)
+    batch = math.prod(x.shape[:axis])
+    if count < 4 or x.size < _LEAST_FOLDED // 16 * batch:
+        return x
+    with step.eqn.ctx.manager:
+        ones = lax.optimization_barrier(jnp.ones((batch, 1, count), x.dtype))
+        sums = jnp.matmul(ones, x.reshape(batch, count, -1), precision=lax.Precision.HIGHEST)
+        return sums.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+
+
 def reduced(step: Step, operands: Sequence[Any], has_options: bool) -> Any:
     """Return the result of a reduction that XLA would get wrong, and `None` for any other step."""
     name, params = step.name.replace("_window", ""), step.eqn.params
     if name not in _DISGUISES or not jnp.issubdtype(step.results[0].aval.dtype, jnp.inexact):
         return None
     (x,), axes = operands, params.get("axes")
+    if step.name == "reduce_sum":
+        x = _folded(step, x)
     stages = _stages(x.shape, params["axes"]) if step.name == "reduce_sum" else [axes]
     is_disguised = _MISCOMPILES_REDUCTIONS and not has_options and not jnp.iscomplexobj(x)
-    if len(stages) == 1 and not is_disguised:
+    if len(stages) == 1 and not is_disguised and x is operands[0]:
         return None
     (neutral, combine), wide = _DISGUISES[name], jnp.promote_types(x.dtype, jnp.float32)
     with step.eqn.ctx.manager:
@@ -71,6 +92,24 @@ def reduced(step: Step, operands: Sequence[Any], has_options: bool) -> Any:
                 x = lax.reduce(x, start, combine if is_disguised else lax.add, sorted(stage))
             x = lax.optimization_barrier(x)
         return x.astype(step.results[0].aval.dtype)
+
+
+def flattened(step: Step, operands: Sequence[Any]) -> Any:
+    """Return a large product over the leading axes of both operands, and `None` for any other step.
+
+    XLA reads two matrices as they lie. With more axes it transposes one, and computes whatever that is made
+    of inside the transpose, an element at a time.
+    """
+    if step.name != "dot_general" or min(node.size for node in step.operands) < _LEAST_FOLDED:
+        return None
+    (left, right), (batch, _) = step.eqn.params["dimension_numbers"]
+    is_leading = list(left) == list(right) == list(range(len(left)))
+    if batch or not is_leading or len(left) < 2 or jax.device_count() > 1:
+        return None
+    with step.eqn.ctx.manager:
+        matrices = [x.reshape(math.prod(x.shape[: len(left)]), -1) for x in operands]
+        params = step.eqn.params | {"dimension_numbers": (((0,), (0,)), ((), ()))}
+        return bind(step.eqn.replace(params=params), matrices)[0].reshape(step.results[0].shape)
 
 
 def _endangered(step: Step, constants: set[Node], stored: set[Node]) -> int | None:

@@ -23,6 +23,7 @@ from jax.interpreters import ad, batching, mlir
 from jtransforms.base.subsets import chosen, merged, spread
 from jtransforms.xla import cpu, steps
 from jtransforms.xla.arithmetic import Arithmetic
+from jtransforms.xla.layouts import with_channels_last
 from jtransforms.xla.steps import Node, Step
 from jtransforms.xla.tracing import claim_trace, x64
 
@@ -151,6 +152,7 @@ def _constants(listed: Sequence[Step], inputs: Sequence[Node]) -> set[Node]:
 
 def _restated(*arguments: Any, jaxpr: Any, place: Place, is_cpu: bool) -> list[Any]:
     """Run a jaxpr, in steps that XLA compiles faithfully."""
+    jaxpr = with_channels_last(jaxpr, _opened) if is_cpu else jaxpr
     inputs, listed, outputs = steps.flatten(jaxpr, _opened)
     is_alone = place is Place.PROGRAM
     # A number that comes from surrounding code may be a literal there.
@@ -165,6 +167,8 @@ def _restated(*arguments: Any, jaxpr: Any, place: Place, is_cpu: bool) -> list[A
         if is_cpu:
             operands = cpu.guarded(step, operands, constants, stored)
             if (result := cpu.reduced(step, operands, not is_guest)) is not None:
+                return [result]
+            if (result := cpu.flattened(step, operands)) is not None:
                 return [result]
         step.eqn = _with_sealed_bodies(step.eqn, Place.BODY if is_alone else place)
         return arithmetic.run(step, operands)

@@ -17,6 +17,16 @@ BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branc
 #: Primitives that only move elements, and that XLA does for nothing.
 MOVES = frozenset(["broadcast_in_dim", "reshape", "squeeze", "transpose", "copy"])
 
+#: Primitives that treat each element alone.
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+    clz complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
+    floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2
+    logistic lt lt_to max min mul ne neg nextafter not one_minus_square or polygamma population_count
+    pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
+)
+
 #: Gives the closed jaxpr to put in place of an equation, or `None` to keep the equation.
 Opener: TypeAlias = Callable[[JaxprEqn], Any]
 

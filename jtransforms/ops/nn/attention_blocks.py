@@ -6,6 +6,8 @@ sees only the keys up to its end.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +18,7 @@ from jax import lax
 from jtransforms.core import values
 from jtransforms.dispatch.layers import fused
 from jtransforms.xla.compile import precision
+from jtransforms.xla.meshes import has_many_devices
 
 #: The queries of one block.
 BLOCK = 128
@@ -86,7 +89,38 @@ def _over_blocks(
     return carry, [jnp.concatenate(parts, -2) for parts in zip(*joined, strict=True)]
 
 
+def _each_head(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """On a CPU, run a kernel for one head at a time, so that a block's scores stay in the cache."""
+
+    @functools.wraps(kernel)
+    def looped(*operands: Any, causal: bool) -> Any:
+        heads = operands[1].shape[:-2]
+        if jax.default_backend() != "cpu" or has_many_devices() or math.prod(heads) < 2:
+            return kernel(*operands, causal=causal)
+
+        def head(position: jax.Array) -> Any:
+            place = jnp.unravel_index(position, heads)
+            given = [
+                x
+                if x is None or x.ndim <= 2
+                else x[
+                    tuple(
+                        jnp.minimum(at, n - 1)
+                        for at, n in zip(place[len(heads) + 2 - x.ndim :], x.shape, strict=False)
+                    )
+                ]
+                for x in operands
+            ]
+            return kernel(*given, causal=causal)
+
+        results = lax.map(head, jnp.arange(math.prod(heads)))
+        return tuple(x.reshape(*heads, *x.shape[1:]) for x in results)
+
+    return looped
+
+
 @fused("attention_blocks", indices=1)
+@_each_head
 def blocks_p(mask: Any, query: Any, key: Any, value: Any, scale: Any, *, causal: bool) -> Any:
     """Also gives each query's shift and denominator. The leading dimensions are equal."""
 
@@ -98,6 +132,7 @@ def blocks_p(mask: Any, query: Any, key: Any, value: Any, scale: Any, *, causal:
 
 
 @fused("attention_blocks_backward", indices=1)
+@_each_head
 def _backward_p(
     mask: Any, query: Any, key: Any, value: Any, scale: Any, *rest: Any, causal: bool
 ) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -43,6 +44,24 @@ def _channel_affine(x: jax.Array, *parameters: jax.Array | None) -> jax.Array:
     return _affine(x, *(p if p is None else along(p, 1, x.ndim) for p in parameters))
 
 
+def _by_channel(
+    x: jax.Array, pooled: Callable[[jax.Array], jax.Array], weight: Any, bias: Any, eps: Any
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Normalise by what `pooled` makes of each example's and channel's statistics. Return those too.
+
+    The large array is never reshaped, so it may lie in any order. It is centred on a constant, and the
+    mean's own slope joins the bias: the backward step then takes two sums over it, in place of four.
+    """
+    spatial = tuple(range(2, x.ndim))
+    mean = pooled(x.mean(spatial))
+    centre = jax.lax.stop_gradient(mean)
+    centred, drift = x - jnp.expand_dims(centre, spatial), mean - centre
+    var = pooled(jnp.square(centred).mean(spatial)) - jnp.square(drift)
+    scale = _affine(jax.lax.rsqrt(var + eps), weight, None)
+    shift = _affine(-drift * scale, None, bias)
+    return centred * jnp.expand_dims(scale, spatial) + jnp.expand_dims(shift, spatial), mean, var
+
+
 @fused("layer_norm")
 def layer_norm_p(x: jax.Array, weight: Any, bias: Any, eps: Any, *, rank: int) -> jax.Array:
     return _affine(_standardized(x, tuple(range(-rank, 0)), eps)[0], weight, bias)
@@ -56,8 +75,11 @@ def rms_norm_p(x: jax.Array, weight: Any, eps: Any, *, rank: int) -> jax.Array:
 
 @fused("group_norm")
 def group_norm_p(x: jax.Array, weight: Any, bias: Any, eps: Any, *, groups: int) -> jax.Array:
-    grouped = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
-    return _channel_affine(_standardized(grouped, (2,), eps)[0].reshape(x.shape), weight, bias)
+    def pooled(each: jax.Array) -> jax.Array:
+        grouped = each.reshape(len(each), groups, each.shape[1] // groups)
+        return jnp.broadcast_to(grouped.mean(2, keepdims=True), grouped.shape).reshape(each.shape)
+
+    return _by_channel(x, pooled, weight, bias, eps)[0]
 
 
 @fused("channel_norm")
@@ -66,10 +88,11 @@ def channel_norm_p(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Also gives each channel's mean and unbiased variance, for the running statistics."""
     dims = tuple(range(2, x.ndim)) if per_instance else (0, *range(2, x.ndim))
-    result, mean, var = _standardized(x, dims, eps)
+    pooled = (lambda each: each) if per_instance else lambda each: each.mean(0, keepdims=True)
+    result, mean, var = _by_channel(x, pooled, weight, bias, eps)
     count = math.prod(x.shape[dim] for dim in dims)
     mean, var = (jax.lax.stop_gradient(s).mean(0).ravel() for s in (mean, var))
-    return _channel_affine(result, weight, bias), mean, var * count / (count - 1)
+    return result, mean, var * count / (count - 1)
 
 
 @fused("fixed_norm")

@@ -20,6 +20,7 @@ from jtransforms.core import values
 from jtransforms.core.primitive import primitive
 from jtransforms.core.values import widened
 from jtransforms.ops.spatial import convolution_patches as patches
+from jtransforms.ops.spatial import convolution_taps as taps
 from jtransforms.ops.spatial.windows import Slide, Window, output_size
 from jtransforms.xla.compile import precision
 
@@ -88,7 +89,7 @@ def prefers_patches(x: Shape, window: Window, groups: int, is_to_weight: bool) -
         return False
     models, examples, channels = x[:3]
     if is_to_weight:
-        return models > 1 or groups > 1 or all(slide.kernel == 1 for slide in window)
+        return models > 1 or groups > 1
     is_depthwise = channels == groups > 1
     is_padded = any(slide.before or slide.after for slide in window)
     return (
@@ -118,6 +119,8 @@ def _each_model(
 def _convolve(
     x: jax.Array, w: jax.Array, window: Window, groups: int, spread: Shape | None = None
 ) -> jax.Array:
+    if _is_tunable(x.shape) and taps.is_depthwise(x.shape[2], w.shape[1], window, groups):
+        return taps.depthwise(x, w, window, spread)
     if spread is None and prefers_patches(x.shape, window, groups, is_to_weight=False):
         return patches.convolve(x, w, window, groups)
     together = patches.over_models(lambda x, w: _by_xla(x, w, window, groups, spread))
@@ -154,10 +157,10 @@ def to_input_p(
     )
 
     def kernel(y: jax.Array, w: jax.Array) -> jax.Array:
-        models, filters, channels, *taps = w.shape
-        w = w.reshape(models, groups, filters // groups, channels, *taps).swapaxes(2, 3)
+        models, filters, channels, *kernel = w.shape
+        w = w.reshape(models, groups, filters // groups, channels, *kernel).swapaxes(2, 3)
         w = jnp.flip(
-            w.reshape(models, groups * channels, filters // groups, *taps), range(3, w.ndim - 1)
+            w.reshape(models, groups * channels, filters // groups, *kernel), range(3, w.ndim - 1)
         )
         return _convolve(y, w, mirrored, groups, strides if max(strides) > 1 else None)
 
@@ -171,6 +174,10 @@ def to_weight_p(x: jax.Array, y: jax.Array, *, window: Window, groups: int) -> j
     shape = (y.shape[axis], x.shape[axis] // groups, *(slide.kernel for slide in window))
 
     def kernel(x: jax.Array, y: jax.Array) -> Any:
+        if _is_tunable(x.shape) and groups == 1 and all(slide.kernel == 1 for slide in window):
+            return taps.single_to_weight(x, y, window)
+        if _is_tunable(x.shape) and taps.is_depthwise(x.shape[2], y.shape[2], window, groups):
+            return taps.depthwise_to_weight(x, y, window)
         if prefers_patches(x.shape, window, groups, is_to_weight=True):
             return patches.to_weight(x, y, window, groups)
         return patches.over_models(lambda x, y: _to_weight_by_xla(x, y, window, groups))(x, y)

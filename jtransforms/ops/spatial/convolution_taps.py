@@ -1,0 +1,100 @@
+"""Convolution as one step for each tap of the window, with the channels last, for a CPU.
+
+This suits a group for each channel, where XLA's own kernel is very slow, and windows of one tap. Arrays have
+exactly one leading dimension of models here.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jtransforms.base.types import Shape
+from jtransforms.ops.spatial.windows import Window, output_size
+from jtransforms.xla.compile import precision
+
+#: Each tap is compiled apart.
+_MOST_TAPS = 49
+
+
+def is_depthwise(channels: int, filters: int, window: Window, groups: int) -> bool:
+    """Return whether each channel has one small filter of its own, and there are enough to fill a vector."""
+    is_alone = jax.device_count() == 1  # a loop would gather a sharded batch onto one device
+    return (
+        is_alone
+        and channels == filters == groups >= 8
+        and math.prod(s.kernel for s in window) <= _MOST_TAPS
+    )
+
+
+def _padded(x: jax.Array, window: Window, spread: Shape | None = None) -> jax.Array:
+    """Add a window's padding to an array whose channels are last."""
+    gaps = [step - 1 for step in spread or [1] * len(window)]
+    margins = [(s.before, s.after, gap) for s, gap in zip(window, gaps, strict=True)]
+    lead = [(0, 0, 0)] * (x.ndim - len(window) - 1)
+    return lax.pad(x, np.zeros((), x.dtype), [*lead, *margins, (0, 0, 0)])
+
+
+def _taps(padded: jax.Array, window: Window) -> Iterator[jax.Array]:
+    """Yield what each tap sees."""
+    size = output_size(tuple(s._replace(before=0, after=0) for s in window), padded.shape[:-1])
+    lead = padded.shape[: -len(window) - 1]
+    strides = (*[1] * len(lead), *(slide.stride for slide in window), 1)
+    for corner in itertools.product(*(range(0, s.reach, s.dilation) for s in window)):
+        ends = (at + (n - 1) * s.stride + 1 for at, n, s in zip(corner, size, window, strict=True))
+        yield lax.slice(
+            padded, (*[0] * len(lead), *corner, 0), (*lead, *ends, padded.shape[-1]), strides
+        )
+
+
+def depthwise(x: jax.Array, w: jax.Array, window: Window, spread: Shape | None) -> jax.Array:
+    """Convolve each channel with its own filter. `spread` moves the input's elements apart first."""
+    factors = w.reshape(*w.shape[:2], -1).mT
+
+    # A loop keeps each example in the cache, and keeps XLA from computing the result again for each use.
+    def one(pair: Any) -> jax.Array:
+        model, example = pair
+        terms = map(jnp.multiply, _taps(_padded(example, window, spread), window), factors[model])
+        return functools.reduce(jnp.add, terms)
+
+    examples = jnp.moveaxis(x, 2, -1).reshape(-1, *x.shape[3:], x.shape[2])
+    y = lax.map(one, (jnp.arange(len(examples)) // x.shape[1], examples))
+    return jnp.moveaxis(y.reshape(*x.shape[:2], *y.shape[1:]), -1, 2)
+
+
+def depthwise_to_weight(x: jax.Array, y: jax.Array, window: Window) -> jax.Array:
+    """Correlate each channel of each model's inputs with that of its outputs."""
+
+    def add(totals: list[jax.Array], pair: Any) -> tuple[list[jax.Array], None]:
+        return [
+            t + tap * pair[1]
+            for t, tap in zip(totals, _taps(_padded(pair[0], window), window), strict=True)
+        ], None
+
+    def model(pair: Any) -> jax.Array:
+        # One example at a time, so that the products stay in the cache.
+        totals = [jnp.zeros_like(pair[1][0])] * math.prod(slide.kernel for slide in window)
+        totals = lax.scan(add, totals, pair)[0]
+        sums = jnp.concatenate(totals, -1).sum(tuple(range(len(window))))
+        return sums.reshape(len(totals), -1).T
+
+    w: jax.Array = lax.map(model, (jnp.moveaxis(x, 2, -1), jnp.moveaxis(y, 2, -1)))
+    return w.reshape(*w.shape[:2], 1, *(slide.kernel for slide in window))
+
+
+def single_to_weight(x: jax.Array, y: jax.Array, window: Window) -> jax.Array:
+    """Correlate each model's inputs with its outputs, for a window of one tap."""
+    (x,) = _taps(_padded(jnp.moveaxis(x, 2, -1), window), window)
+    x, y = (each.reshape(len(each), -1, each.shape[-1]) for each in (x, jnp.moveaxis(y, 2, -1)))
+    # XLA transposes the first operand.
+    pair = (y, x) if y.shape[-1] <= x.shape[-1] else (x, y)
+    w = lax.optimization_barrier(lax.dot_general(*pair, (((1,), (1,)), ((0,), (0,))), precision()))
+    return jnp.expand_dims(w if pair[0] is y else w.mT, range(3, 3 + len(window)))
