@@ -29,6 +29,8 @@ notebooks: .venv-tests/.ready
 	.venv-tests/bin/python -m tools.notebooks
 
 bench: .venv-tests/.ready
+	.venv-tests/bin/pip install --quiet --editable '.[bench]'
+	.venv-tests/bin/python -m benchmarks.models --write docs/performance.md
 	.venv-tests/bin/python -m benchmarks --write docs/performance.md
 	.venv-tests/bin/python -m benchmarks.dynamic --write docs/performance.md
 

@@ -21,7 +21,7 @@ def check(got, want, who):
         if ours.shape != theirs.shape or not np.linalg.norm(ours - theirs) <= 5e-3 * np.linalg.norm(
             theirs
         ):
-            raise SystemExit(f"{who} differs from eager PyTorch")
+            raise SystemExit(f"{who} gives another result")
 
 
 def _turn(run, calls):

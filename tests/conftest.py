@@ -1,12 +1,28 @@
+import os
+import shutil
+import tempfile
+
 import jax
 import pytest
+
+_CACHE = "JTRANSFORMS_TEST_CACHE"
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="the JAX backend to test on, such as cpu or gpu")
 
 
+def _share_compilations(config):
+    """Most of the time goes into compiling the same small kernels in each module and each worker."""
+    if not hasattr(config, "workerinput"):
+        os.environ[_CACHE] = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(os.environ[_CACHE]))
+    jax.config.update("jax_compilation_cache_dir", os.environ[_CACHE])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 def pytest_configure(config):
+    _share_compilations(config)
     if device := config.getoption("--device"):
         jax.config.update("jax_platforms", {"gpu": "cuda,cpu"}.get(device, device))
         try:

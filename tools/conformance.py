@@ -62,29 +62,21 @@ EXPECTED = (
     ),
     Expected(
         (
-            "argwhere",
             "bincount",
-            "masked_select",
             "nn.functional.one_hot",
-            "nonzero",
-            "repeat_interleave",
-            "unique",
-            "unique_consecutive",
-            "__getitem__",
         ),
         ("jit", "vmap"),
-        "Where the shape of the result depends on the contents of a traced or batched tensor, the "
-        "call raises and names the alternative.",
+        "The length of the result comes from `minlength` or `num_classes`, and without one the call raises.",
     ),
     Expected(
         ("allclose", "equal", "item"),
-        ("jit", "vmap"),
-        "The result is a Python value, which a traced or batched tensor cannot give.",
+        ("vmap",),
+        "The result is a Python value, which examples that differ cannot give.",
     ),
     Expected(
         ("tensor_split",),
-        ("jit", "vmap"),
-        "A tensor of split positions decides the shapes, so it cannot be traced or batched.",
+        ("vmap",),
+        "A tensor of split positions decides the shapes, so it cannot be batched.",
     ),
     Expected(
         ("linspace.tensor_overload", "logspace.tensor_overload"),

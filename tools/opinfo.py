@@ -255,12 +255,12 @@ def check_vmap(call, rng):
     ]
     with reference():
         rows = [leaves(call.run(torch, row)) for row in zip(*pairs, strict=True)]
-        want = [torch.stack(outputs) for outputs in zip(*rows, strict=True)]
+        want = [[x.clone() for x in outputs] for outputs in zip(*rows, strict=True)]
     batch = [
         p[0] if dim is None else torch.stack(p, dim) for p, dim in zip(pairs, dims, strict=True)
     ]
     mapped = jt.vmap(call.function(jt), tuple(dims), randomness="same")  # for empty draws
-    compare(mapped(*call.operands(jt, batch)), want)
+    compare([x.unbind() for x in leaves(mapped(*call.operands(jt, batch)))], want)
 
 
 def _directions(xp, like):

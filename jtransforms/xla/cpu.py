@@ -66,7 +66,7 @@ def _folded(step: Step, x: Any) -> Any:
         return x
     with step.eqn.ctx.manager:
         ones = lax.optimization_barrier(jnp.ones((batch, 1, count), x.dtype))
-        sums = jnp.matmul(ones, x.reshape(batch, count, -1), precision=lax.Precision.HIGHEST)
+        sums = jnp.matmul(ones, x.reshape(batch, count, -1))
         return sums.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
 
 
@@ -92,6 +92,15 @@ def reduced(step: Step, operands: Sequence[Any], has_options: bool) -> Any:
                 x = lax.reduce(x, start, combine if is_disguised else lax.add, sorted(stage))
             x = lax.optimization_barrier(x)
         return x.astype(step.results[0].aval.dtype)
+
+
+def without_precision(eqn: Any) -> Any:
+    """A CPU multiplies in full precision anyway. Asked to, JAX 0.12 also adds one element at a time."""
+    is_highest = (
+        eqn.primitive.name == "dot_general"
+        and eqn.params["precision"] == (lax.Precision.HIGHEST,) * 2
+    )
+    return eqn.replace(params=eqn.params | {"precision": None}) if is_highest else eqn
 
 
 def flattened(step: Step, operands: Sequence[Any]) -> Any:

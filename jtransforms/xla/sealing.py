@@ -165,6 +165,7 @@ def _restated(*arguments: Any, jaxpr: Any, place: Place, is_cpu: bool) -> list[A
     def compute(step: Step, read: Callable[[Node], Any]) -> Sequence[Any]:
         operands = list(map(read, step.operands))
         if is_cpu:
+            step.eqn = cpu.without_precision(step.eqn)
             operands = cpu.guarded(step, operands, constants, stored)
             if (result := cpu.reduced(step, operands, not is_guest)) is not None:
                 return [result]

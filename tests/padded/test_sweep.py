@@ -12,7 +12,6 @@ from jtransforms.xla.padding import RULES, Call
 SLICE = [
     "argmax",
     "flip",
-    "index_put",
     "nn.functional.max_pool1d",
     "nn.functional.pad.constant",
     "repeat",

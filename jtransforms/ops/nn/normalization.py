@@ -53,10 +53,11 @@ def _by_channel(
     mean's own slope joins the bias: the backward step then takes two sums over it, in place of four.
     """
     spatial = tuple(range(2, x.ndim))
-    mean = pooled(x.mean(spatial))
+    averaged = lambda terms: pooled(terms.sum(spatial)) / math.prod(x.shape[2:])
+    mean = averaged(x)
     centre = jax.lax.stop_gradient(mean)
     centred, drift = x - jnp.expand_dims(centre, spatial), mean - centre
-    var = pooled(jnp.square(centred).mean(spatial)) - jnp.square(drift)
+    var = averaged(jnp.square(centred)) - jnp.square(drift)
     scale = _affine(jax.lax.rsqrt(var + eps), weight, None)
     shift = _affine(-drift * scale, None, bias)
     return centred * jnp.expand_dims(scale, spatial) + jnp.expand_dims(shift, spatial), mean, var
