@@ -70,7 +70,7 @@ def test_sweep_reports_a_faulty_operator(conformance, monkeypatch, faulty, check
 
 
 def test_a_wrong_answer_is_not_covered_by_an_expected_exception(conformance):
-    outcome = conformance.opinfo.Outcome("nonzero", {"value"}, raised={"jit": "RuntimeError"})
+    outcome = conformance.opinfo.Outcome("bincount", {"value"}, raised={"jit": "RuntimeError"})
     assert conformance.verdict(outcome) == "known difference"
     outcome.wrong["vmap"] = "Mismatch"
     assert conformance.verdict(outcome) == "fails"

@@ -5,6 +5,7 @@ usage: python -m tools.notebooks [NOTEBOOK...]
 
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import nbformat
@@ -28,5 +29,8 @@ def runs(path: Path) -> bool:
 
 
 if __name__ == "__main__":
-    results = [runs(path) for path in map(Path, sys.argv[1:] or sorted(FOLDER.glob("*.ipynb")))]
+    # Two at a time, the longest first: much of a notebook's time is compiling, on one core.
+    paths = map(Path, sys.argv[1:] or sorted(FOLDER.glob("*.ipynb"), reverse=True))
+    with ProcessPoolExecutor(2) as pool:
+        results = list(pool.map(runs, paths))
     sys.exit(0 if results and all(results) else 1)

@@ -16,7 +16,7 @@ import jax
 from jax.core import Tracer
 
 from jtransforms.base.types import Value
-from jtransforms.core.state import bar_shortcut, state
+from jtransforms.core.state import bar_shortcut, state, unwatched
 from jtransforms.xla.compile import compiled_call
 
 
@@ -103,7 +103,7 @@ def evaluate(value: Value) -> Value:
                 pending += missing
                 continue
             if recipe.contents is None:
-                result = recipe.kernel(*map(_known, recipe.operands))
+                result = unwatched(recipe.kernel, *map(_known, recipe.operands))
                 recipe.contents = result if recipe.output is None else result[recipe.output]
             pending.pop()
     return _known(value)

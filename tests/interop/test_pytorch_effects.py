@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import pickle
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -217,13 +219,16 @@ def test_a_function_keeps_its_backward_however_it_was_bound():
     assert_close(jt.grad(lambda x: functional_call(module, {}, x).sum())(X), np.full_like(X, 6))
 
 
-def test_a_hook_that_has_moved_is_noticed(monkeypatch):
-    from jtransforms.interop.pytorch import internals, running
-
-    monkeypatch.setattr(running, "PATCHES", running.PATCHES[:-1])
-    internals.check.cache_clear()
-    with pytest.raises(RuntimeError, match="autograd.Function.apply does not work"):
-        functional_call(nn.Identity(), {}, X)
+def test_a_hook_that_has_moved_is_noticed():
+    # In a process of its own, since `adopt` leaves the hooks in place for good.
+    script = """
+import torch, jtransforms as jt
+from jtransforms.interop.pytorch import running
+running.PATCHES = running.PATCHES[:-1]
+jt.func.functional_call(torch.nn.Identity(), {}, jt.ones(1))
+"""
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "autograd.Function.apply does not work" in ran.stderr
 
 
 def test_jax_does_not_learn_the_classes_of_results():

@@ -13,6 +13,7 @@ from jtransforms.core import batching
 from jtransforms.core.batching import Pair
 from jtransforms.core.derivatives import Derivative
 from jtransforms.core.primitive import PRIMITIVES, Primitive, as_tuple
+from jtransforms.core.state import state
 from jtransforms.nn import functional as F
 from support import normal
 
@@ -138,7 +139,8 @@ def calls():
     def note(op, *operands, **static):
         if PRIMITIVES.get(op.name) is op and any(map(is_array, operands)):
             is_traced = any(isinstance(x, jax.core.Tracer) for x in operands)
-            if not any(isinstance(x, batching.Wrapper) for x in operands):
+            is_symbolic = state.region is not None and state.region.is_symbolic
+            if not is_symbolic and not any(isinstance(x, batching.Wrapper) for x in operands):
                 found.setdefault((op.name, is_traced), (operands, static))
 
     with spying(Primitive, "__call__", note):

@@ -53,7 +53,10 @@ def _by_channel(
     mean's own slope joins the bias: the backward step then takes two sums over it, in place of four.
     """
     spatial = tuple(range(2, x.ndim))
-    averaged = lambda terms: pooled(terms.sum(spatial)) / math.prod(x.shape[2:])
+
+    def averaged(terms: jax.Array) -> jax.Array:
+        return pooled(terms.sum(spatial)) / math.prod(x.shape[2:])
+
     mean = averaged(x)
     centre = jax.lax.stop_gradient(mean)
     centred, drift = x - jnp.expand_dims(centre, spatial), mean - centre

@@ -101,8 +101,9 @@ lcm = binary("lcm", _lcm, "Return the least common multiples.", accepts=(INTEGRA
 def _scaled(op: Pointwise, name: str, input: Operand, other: Operand, alpha: Factor) -> Tensor:
     dtype, category = result_type(input, other), result_type(alpha).category
     if category > max(dtype.category, INTEGRAL) or category == BOOLEAN != dtype.category:
+        shown = "" if isinstance(alpha, Tensor) else f"={alpha!r}"
         raise RuntimeError(
-            f"{name}: alpha is of type {result_type(alpha)}, which cannot scale a "
+            f"{name}: alpha{shown} is of type {result_type(alpha)}, which cannot scale a "
             f"result of type {dtype}. Convert alpha or the operands."
         )
     return op.on(input, other, alpha, dtype=dtype)

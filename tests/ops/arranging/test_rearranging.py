@@ -97,8 +97,8 @@ def test_traced_and_batched_repeats_need_the_right_output_size():
     for transformed, given in ((jt.jit(repeat), counts[0] + 1), (jt.vmap(repeat), counts + 1)):
         with pytest.raises(RuntimeError, match="add up to 6"):
             transformed(given)
-    with pytest.raises(RuntimeError, match="output_size"):
-        jt.vmap(x.repeat_interleave)(counts)
+    found = jt.vmap(x.repeat_interleave)(counts + jt.tensor([[0], [1]]))
+    assert_close(found.unbind(), [V[[0, 0, 2]], V[[0, 1, 1, 1, 1, 2]]])
 
 
 @pytest.mark.parametrize(

@@ -85,8 +85,6 @@ def test_nonzero_static_pads_and_cuts():
     masks = jt.tensor([[0, 1, 0, 0], [1, 0, 1, 1]])
     found = jt.vmap(lambda mask: mask.nonzero_static(size=2))(masks)
     assert found.tolist() == [[[1], [-1]], [[0], [2]]]
-    with pytest.raises(RuntimeError, match="nonzero_static"):
-        jt.vmap(jt.nonzero)(masks)
 
 
 @pytest.mark.parametrize(

@@ -44,9 +44,8 @@ def test_unique_sends_the_slope_to_first_occurrences():
     assert jt.grad(lambda x: x.unique().sum())(jt.tensor([2.0, 1, 2])).tolist() == [1, 1, 0]
 
 
-def test_batched_unique_names_the_alternative():
-    with pytest.raises(RuntimeError, match="vmap.*sort"):
-        jt.vmap(jt.unique)(jt.ones(2, 3))
+def test_batched_unique_gives_a_nested_tensor():
+    assert jt.vmap(jt.unique)(jt.tensor([[2, 1, 2], [3, 3, 3]])).tolist() == [[1, 2], [3]]
 
 
 def test_sorter_out_of_range_raises():
