@@ -9,7 +9,7 @@ import numpy as np
 from jtransforms.base.dtypes import DType
 from jtransforms.base.types import Dims, Number
 from jtransforms.dispatch.axiswise import ValuesIndices
-from jtransforms.dispatch.operator import Factor, Operand
+from jtransforms.dispatch.operator import DataSize, Factor, Operand
 from jtransforms.ops.linalg.determinants import SlogdetResult
 from jtransforms.ops.linalg.factorizations import QRResult
 from jtransforms.ops.linalg.top_level import TriangularSolveResult, USVResult
@@ -674,10 +674,10 @@ class Methods:
         self, dim: Dims | None = ..., keepdim: builtins.bool = ..., *, dtype: DType | None = ...
     ) -> Tensor: ...
     def narrow(
-        self, dim: builtins.int, start: builtins.int | Tensor, length: builtins.int
+        self, dim: builtins.int, start: builtins.int | Tensor, length: DataSize
     ) -> Tensor: ...
     def narrow_copy(
-        self, dim: builtins.int, start: builtins.int | Tensor, length: builtins.int
+        self, dim: builtins.int, start: builtins.int | Tensor, length: DataSize
     ) -> Tensor: ...
     @property
     def nbytes(self) -> builtins.int: ...
