@@ -40,7 +40,7 @@ from jtransforms.ops.arranging.view_copies import (
     unfold_copy, unsqueeze_copy, view_as_complex_copy, view_as_real_copy, view_copy,
 )  # fmt: skip
 from jtransforms.ops.basics.conversion import (
-    get_default_device, is_complex, is_floating_point, is_nonzero, is_tensor, numel,
+    is_complex, is_floating_point, is_nonzero, is_tensor, numel,
 )  # fmt: skip
 from jtransforms.ops.basics.creation import (
     as_tensor, asarray, empty, empty_like, empty_permuted, empty_strided, from_numpy, full,
@@ -169,6 +169,7 @@ from jtransforms.ops.views.shaping import (
 from jtransforms.ops.views.slicing import (
     chunk, dsplit, hsplit, narrow, select, split, split_with_sizes, tensor_split, unbind, vsplit,
 )  # fmt: skip
+from jtransforms.tensors.devices import get_default_device, set_default_device
 from jtransforms.tensors.view_func import ViewFunc
 from jtransforms.transforms.autocast import autocast, is_autocast_enabled
 from jtransforms.transforms.call_jax import call_jax
@@ -235,12 +236,12 @@ __all__ = [
     "rot90", "round", "row_stack", "rrelu", "rrelu_", "rsqrt", "rsub", "rules", "save",
     "scalar_tensor", "scan", "scatter", "scatter_add", "scatter_reduce", "searchsorted", "seed",
     "select", "select_copy", "select_scatter", "selu", "selu_", "serialization",
-    "set_default_dtype", "set_grad_enabled", "set_printoptions", "set_rng_state", "sgn", "short",
-    "sigmoid", "sign", "signbit", "sin", "sinc", "sinh", "slice_copy", "slice_scatter", "slogdet",
-    "softmax", "sort", "special", "split", "split_copy", "split_with_sizes",
-    "split_with_sizes_copy", "sqrt", "square", "squeeze", "squeeze_copy", "stack",
-    "stack_module_state", "std", "std_mean", "stft", "strided", "sub", "subtract", "sum", "svd",
-    "swapaxes", "swapdims", "t", "t_copy", "take", "take_along_dim", "tan", "tanh", "tensor",
+    "set_default_device", "set_default_dtype", "set_grad_enabled", "set_printoptions",
+    "set_rng_state", "sgn", "short", "sigmoid", "sign", "signbit", "sin", "sinc", "sinh",
+    "slice_copy", "slice_scatter", "slogdet", "softmax", "sort", "special", "split", "split_copy",
+    "split_with_sizes", "split_with_sizes_copy", "sqrt", "square", "squeeze", "squeeze_copy",
+    "stack", "stack_module_state", "std", "std_mean", "stft", "strided", "sub", "subtract", "sum",
+    "svd", "swapaxes", "swapdims", "t", "t_copy", "take", "take_along_dim", "tan", "tanh", "tensor",
     "tensor_split", "tensordot", "testing", "threshold", "threshold_", "tile", "topk", "trace",
     "transpose", "transpose_copy", "trapezoid", "trapz", "triangular_solve", "tril", "tril_indices",
     "triu", "triu_indices", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unbind",

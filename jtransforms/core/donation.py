@@ -10,12 +10,10 @@ import jax
 from jtransforms.base.types import Value
 from jtransforms.core.primitive import innermost, is_concrete
 from jtransforms.core.state import state
+from jtransforms.xla.compile import DONATION_BYTES
 from jtransforms.xla.tracing import is_tracing
 
 R = TypeVar("R")
-
-#: Below this many bytes, a copy is cheaper than compiling a second kernel that donates.
-DONATION_BYTES = 2**15
 
 
 def is_large(nbytes: int) -> bool:

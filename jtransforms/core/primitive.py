@@ -15,6 +15,7 @@ from jtransforms.base.types import Shape, Value
 from jtransforms.core import provenance
 from jtransforms.core.state import Level, state
 from jtransforms.xla.compile import Compiled
+from jtransforms.xla.host import Deferred
 from jtransforms.xla.meshes import on_any_mesh
 from jtransforms.xla.tracing import is_tracing
 
@@ -159,6 +160,8 @@ class Primitive:
     #: Whether the kernel reuses its first operand's buffer when that is offered. Its `vjp` must then
     #: give a new array first, and use the cotangent last, as this primitive's first operand.
     takes_donation = False
+    #: For a kernel that only moves elements, the same in NumPy. See `xla.host`.
+    on_host: Callable[..., Any] | None = None
 
     def __init__(
         self,
@@ -219,9 +222,11 @@ class Primitive:
         key = (freeze(static), donate)
         kernel = self._compiled.get(key)
         if kernel is None:
-            kernel = self._compiled[key] = Compiled(
-                on_any_mesh(self.specialized(static)),
-                donated=(0,) if donate else (),
+            function = on_any_mesh(self.specialized(static))
+            kernel = self._compiled[key] = (
+                Compiled(function, donated=(0,) if donate else ())
+                if self.on_host is None
+                else Deferred(function, functools.partial(self.on_host, **static))
             )
         return kernel
 

@@ -95,6 +95,10 @@ class State(threading.local):
     condition: Condition | None = None
     #: The `autocast.Casting` that is in force, if any.
     autocast: Any = None
+    #: The `jax.Device` that `set_default_device` chose, if any.
+    default_device: Any = None
+    #: Where there are several devices, the operator that is running. See `dispatch.placing`.
+    operator: Any = None
     #: While `make_fx` traces, it is told of each operator, kernel and check.
     recorder: Any = None
     #: While `jit` traces, how each value that depends on its inputs was made. See `provenance`.
@@ -129,6 +133,7 @@ def settings() -> tuple[Any, ...]:
         state.grad_enabled,
         state.grad_floor > 0,
         state.autocast,
+        state.default_device,
         x64_mode.value,
         dtypes.default.dtype,
         jax.default_matmul_precision.value,
@@ -173,6 +178,6 @@ def unwatched(action: Callable[..., Any], *args: Any) -> Any:
 
 
 def bar_shortcut() -> None:
-    """Note that the running operator call does more than run a kernel, and must do so each time."""
+    """Note that the running operator call does more than run kernels, and must do so each time."""
     if state.kernel_log is not None:
-        state.kernel_log += [None, None]
+        state.kernel_log.append(None)

@@ -83,6 +83,9 @@ def concatenate_p(*xs: jax.Array, dim: int) -> jax.Array:
     return jnp.concatenate(xs, dim)
 
 
+concatenate_p.on_host = lambda *xs, dim: np.concatenate(xs, dim)
+
+
 @tangent_follows
 @primitive("conjugate", linear=True)
 def conj_p(x: jax.Array) -> jax.Array:

@@ -18,14 +18,16 @@ from jtransforms.core.state import is_watched, snapshot, state, unwatched
 from jtransforms.dispatch.apply import Update
 from jtransforms.dispatch.arguments import Signature, subclasses_among
 from jtransforms.dispatch.feeding import without_symbols
+from jtransforms.dispatch.placing import placed_call
 from jtransforms.dispatch.shortcuts import Shortcuts
-from jtransforms.dispatch.tags import HOST, SUBSCRIPT, VIEW, Tags
+from jtransforms.dispatch.tags import HOST, INPLACE, METADATA, MOVING, SUBSCRIPT, VIEW, Tags
 from jtransforms.tensors import access, trees, viewing, writing
 from jtransforms.tensors.convert import as_array_like
 from jtransforms.tensors.extents import Length
 from jtransforms.tensors.methods import Methods
 from jtransforms.tensors.storage import all_or_none
 from jtransforms.tensors.tensor import Tensor
+from jtransforms.xla.placement import has_many_places
 
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -95,13 +97,15 @@ METHODS: dict[str, Any] = {}
 
 
 _SIZES = frozenset({tuple, list, Size})
-_NO_SHORTCUT = (*VIEW, *HOST, *SUBSCRIPT, "attribute")
 
 
 def _entry_point(op: Operator) -> Callable[..., Any]:
     function, ready = op.function, op.signature.ready
-    has_shortcuts = op.tags.isdisjoint(_NO_SHORTCUT)
-    shortcuts = Shortcuts(op.dispatch, "arithmetic" in op.tags) if has_shortcuts else None
+    gives_views = not op.tags.isdisjoint(VIEW + SUBSCRIPT)
+    is_barred = not op.tags.isdisjoint((*HOST, "attribute", *(INPLACE if gives_views else ())))
+    shortcuts = None if is_barred else Shortcuts(op.dispatch, "arithmetic" in op.tags, gives_views)
+
+    is_placed = op.tags.isdisjoint((*HOST, *METADATA, *MOVING, "attribute"))
 
     # These only read, and would hold up other threads while they wait for the device.
     guard = lock if op.tags.isdisjoint(HOST) else contextlib.nullcontext()
@@ -115,6 +119,8 @@ def _entry_point(op: Operator) -> Callable[..., Any]:
                     args, kwargs = without_symbols(op.signature, op.tags, args, kwargs)
                     if is_watched() and not any(map(callable, (*args, *kwargs.values()))):
                         return unwatched(functools.partial(call, *args, **kwargs))
+                if is_placed and has_many_places() and state.operator is None:
+                    return placed_call(op, call, args, kwargs)
                 if state.autocast is not None:
                     return state.autocast.run(op, args, kwargs)
                 if shortcuts and not state.levels and state.kernel_log is None:

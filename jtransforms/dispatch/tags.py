@@ -29,5 +29,7 @@ HOST: Tags = ("host",)
 TAKES_NUMBERS: Tags = ("takes numbers",)
 #: Takes what stands between square brackets.
 SUBSCRIPT: Tags = ("subscript",)
+#: Takes tensors on any devices, and sees to that of its result itself.
+MOVING: Tags = ("moving",)
 #: Reads or changes only what autograd knows of its input.
 METADATA: Tags = ("metadata",)

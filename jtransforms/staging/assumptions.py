@@ -14,6 +14,7 @@ from jtransforms.staging.packing import Form, Packer
 from jtransforms.tensors import access, facts
 from jtransforms.tensors.storage import Storage
 from jtransforms.tensors.symbols import Changed, Script
+from jtransforms.xla.placement import sole_device
 
 
 class Call:
@@ -177,3 +178,15 @@ class StartsAt(NamedTuple):
 
     def reason(self, call: Call) -> str:
         return "the storage offset of an argument changed"
+
+
+class Placed(NamedTuple):
+    """Each storage is on the device that it was on."""
+
+    devices: list[Any]
+
+    def holds(self, call: Call) -> bool:
+        return [sole_device(storage.home) for storage in call.storages] == self.devices
+
+    def reason(self, call: Call) -> str:
+        return "a tensor is on another device"

@@ -24,6 +24,7 @@ from jtransforms.staging.objects import Holder, Slot
 from jtransforms.staging.program import Program
 from jtransforms.staging.watching import Watcher
 from jtransforms.tensors import access, leaves, symbols, viewing
+from jtransforms.tensors.devices import Home
 from jtransforms.tensors.layout import Layout, overlaps_itself, preserved_strides
 from jtransforms.tensors.storage import Storage
 from jtransforms.tensors.symbols import Script
@@ -70,6 +71,8 @@ class _Effects:
     grown: list[tuple[int, int]]
     #: The storages made inside, whose values come first among the program's results.
     layouts: list[Layout]
+    #: The position of each of those that belongs on a certain device, with its home.
+    homes: list[tuple[int, Home]]
     heap: Heap
     #: Whether the call changes only tensors' contents, and the values of new storages are all it needs.
     only_results: bool = False
@@ -280,8 +283,10 @@ class _Trace:
                 encoded.append(_Write(owner, tuple(map(encoder.tree, arguments))))
             rebound = [(i, encoder.view(decoder.tensors[i])) for i in changed]
         grown = [(i, encoder.position(_successor(s))) for i, s in enumerate(outside) if s.moved]
-        layouts = [storage.layout for storage in list(encoder.storages)[count:]]
-        effects = _Effects(form, encoded, rebound, grown, layouts, self.heap)
+        made = list(encoder.storages)[count:]
+        homes = [(i, x.traced_home) for i, x in enumerate(made) if x.traced_home is not None]
+        layouts = [storage.layout for storage in made]
+        effects = _Effects(form, encoded, rebound, grown, layouts, homes, self.heap)
         effects.only_results = not (
             (self.script and self.script.feeds)
             or rebound
@@ -336,6 +341,8 @@ def _finish(program: Program, bound: Call, done: list[Any], results: list[Value]
             Storage(value, layout, form in exclusive, is_eager)
             for value, layout, form in zip(results, effects.layouts, program.results, strict=False)
         ]
+        for position, home in effects.homes:
+            made[position].settle_at(home)
         storages, values = bound.storages + made, results[len(made) :]
         decoder = Decoder(storages, values, bound.hosts, given.tensors, given.objects)
         result = decoder.tree(effects.result)

@@ -17,6 +17,7 @@ from jtransforms.staging.program import Program
 from jtransforms.tensors.storage import Storage
 from jtransforms.tensors.tensor import Tensor, handle
 from jtransforms.xla.meshes import has_many_devices
+from jtransforms.xla.placement import has_many_places, jax_default
 from jtransforms.xla.tracing import is_tracing
 
 _MOST_ENTRIES = 256
@@ -35,7 +36,12 @@ def _key(
     key = [settings(), not kwargs]
     is_simple = describe((args, kwargs) if kwargs else args, key, tensors, given)
     for tensor in tensors:
-        if tensor._gate is not None or tensor.__dict__:
+        if (
+            tensor._gate
+            or tensor.__dict__
+            or tensor._chain
+            or tensor._layout is not tensor._storage.layout
+        ):
             return None
     return tuple(key) if is_simple else None
 
@@ -52,6 +58,8 @@ class DirectCalls:
             return
         tensors: list[Tensor] = []
         if (key := _key(args, kwargs, tensors, [])) is None or is_tracing() or has_many_devices():
+            return
+        if has_many_places() and any(home != jax_default() for _, home in program.notes.homes):
             return
         if len({tensor._storage for tensor in tensors}) == len(tensors):
             if len(self._entries) >= _MOST_ENTRIES:

@@ -91,12 +91,12 @@ class Executable:
         self.closed_over = [x for _, x in self._constants if isinstance(x, Tracer)]
         #: Whether it calls back into Python, which may raise, or wait for another thread.
         self.has_callbacks = _has_callbacks(closed.jaxpr)
-        self._retreat = retreat
+        self._retreat, self._device = retreat, region.accelerator
         self._compiled: dict[tuple[int, ...], Compiled] = {}
 
     @functools.cached_property
     def _fingerprint(self) -> Hashable:
-        return fingerprint((self._jaxpr, self._constants)), self._retreat
+        return fingerprint((self._jaxpr, self._constants)), self._retreat, self._device
 
     def share_with(self, others: Iterable[Executable]) -> None:
         """Take over what was compiled for an earlier trace, if that computed the same."""
@@ -136,6 +136,10 @@ class Executable:
 
             pure.__name__ = self._name
             self._compiled[donated] = Compiled(
-                pure, _options_for(self._jaxpr), is_kernel=False, donated=donated
+                pure,
+                _options_for(self._jaxpr),
+                is_kernel=False,
+                donated=donated,
+                device=self._device,
             )
         return self._compiled[donated]

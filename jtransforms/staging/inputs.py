@@ -23,6 +23,7 @@ from jtransforms.staging.assumptions import (
     Captured,
     Fact,
     Passes,
+    Placed,
     StartsAt,
     Unaliased,
     Unchanged,
@@ -32,6 +33,7 @@ from jtransforms.staging.regions import Region
 from jtransforms.tensors import access
 from jtransforms.tensors.storage import Storage
 from jtransforms.xla.meshes import explicit_sharding, has_many_devices
+from jtransforms.xla.placement import has_many_places, sole_device
 from jtransforms.xla.tracing import trace_state, x64
 
 #: An array of this size is checked faster inside the program, and another thread might donate it.
@@ -122,6 +124,7 @@ class Tracing(Region):
             *(Unchanged(key, look, look()) for key, look in self.watched.items()),
             *self.captures.values(),
             *[Unaliased()] * bool(self.captures),
+            *[Placed([sole_device(x.home) for x in self.stand_ins])] * has_many_places(),
             *self._checked.values(),
             *self._facts,
             *(StartsAt(at, self.starts[inner]) for at, inner in inners if inner in self.starts),

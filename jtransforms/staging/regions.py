@@ -17,6 +17,7 @@ from jtransforms.core.tape import Node
 from jtransforms.tensors import access
 from jtransforms.tensors.storage import Storage, all_or_none
 from jtransforms.xla.compile import Compiled
+from jtransforms.xla.placement import has_many_places, jax_default, sole_device
 from jtransforms.xla.tracing import EAGER, is_tracing, trace_state
 
 
@@ -35,6 +36,7 @@ class Region:
     refusal: BaseException | None = None
     #: The Python state that the function reaches, if that is followed.
     heap: Any = None
+    accelerator: Any = None
 
     def __init__(self, name: str, checks: bool = True) -> None:
         self.name = name
@@ -105,7 +107,23 @@ class Region:
         inner.external = outer.external or self.parent is None
         inner.condition, inner.is_entropy = outer.condition, outer.is_entropy
         inner.copied_from = outer, outer.layout
+        if has_many_places() and sole_device(home := outer.home) is not None:
+            inner.traced_home = home
         return inner
+
+    def note_device(self, device: Any) -> None:
+        """Learn that a tensor belongs on a device. The first accelerator is the one to run on."""
+        if device.platform != "cpu":
+            self.accelerator = self.accelerator or device
+        if self.parent is not None:
+            self.parent.note_device(device)
+
+    def device(self) -> Any:
+        """Return the device that the program is going to run on, as far as one can tell."""
+        placed = [x for x in self.stand_ins.values() if x.traced_home is not None]
+        largest = max(placed, key=lambda storage: storage.layout.nbytes, default=None)
+        outer = jax_default() if self.parent is None else self.parent.device()
+        return self.accelerator or (outer if largest is None else sole_device(largest.traced_home))
 
     def trace_back(self, values: Sequence[Value]) -> tuple[Sequence[Any], Sequence[Value]]:
         """Return the values twice: with this region's inputs as positions, and as seen outside."""

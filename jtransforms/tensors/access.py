@@ -117,7 +117,11 @@ def _replayed(tensor: Tensor, storage: Storage) -> Value:
         check_size("reading a view", layout.shape, layout.dtype)
     offsets = chains.state_of(chain)
     if len(chain) > 1 and not layout.mapped and is_eager(value, *offsets):
-        return chains.fused_reader(chains.structure_of(chain))(value, *offsets)
+        reader = chains.fused_reader(chains.structure_of(chain))
+        result = reader(value, *offsets)
+        if state.kernel_log is not None:
+            state.kernel_log.append((reader, (value, *offsets), result))
+        return result
     return chains.replay(value, chain)
 
 
@@ -138,8 +142,15 @@ def read(tensor: Tensor) -> Value:
 
 def home_like(tensor: Tensor) -> Any:
     """Return `devices.home_of` a tensor's value. Only a view on a mesh has to be read for it."""
-    home = devices.home_of(contents(locate(tensor)))
+    home = locate(tensor).traced_home or devices.home_of(contents(locate(tensor)))
     return devices.home_of(read(tensor)) if tensor._chain and hasattr(home, "mesh") else home
+
+
+def settled(tensor: Tensor, home: Any) -> Tensor:
+    """Return a new tensor, put where `home_like` said that another is."""
+    if home is not None:
+        tensor._storage.settle_at(home)
+    return tensor
 
 
 def value_of(operand: Any) -> Value:

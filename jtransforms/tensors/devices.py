@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 import jax
 import numpy as np
@@ -15,11 +15,16 @@ from jtransforms.base.types import Shape, Value
 from jtransforms.core import values
 from jtransforms.core.autodiff import TensorWrapper
 from jtransforms.core.batching import BatchedTensor
-from jtransforms.core.primitive import innermost, is_concrete, shed, wrappers
+from jtransforms.core.primitive import Primitive, innermost, is_concrete, shed, wrappers
+from jtransforms.core.state import bar_shortcut, state
 from jtransforms.tensors.layout import Layout, dense_strides, preserved_strides
-from jtransforms.xla import meshes
+from jtransforms.xla import meshes, placement
 from jtransforms.xla.compile import Compiled
 from jtransforms.xla.tracing import is_tracing, x64
+
+#: Where a value lives: the sharding that it was given, or a `jax.Device` if it is free to follow its
+#: neighbours. It is `None` if there is only one place, or if that is not known.
+Home: TypeAlias = Any
 
 
 class device:
@@ -62,37 +67,70 @@ class device:
             raise RuntimeError(f"JAX has no device {self}; it has {jax.local_devices()}") from None
 
 
-def device_of(value: Value) -> device:
-    """Return where a value lives. A traced or sharded one answers with its first device."""
-    array = innermost(value)
-    devices = array.sharding.addressable_devices if is_concrete(array) else jax.local_devices()
+def device_at(home: Any) -> device:
+    """Return the first device of a home. Where there is none, that is the running program's."""
+    if home is None:
+        return device(placement.jax_default() if state.region is None else state.region.device())
+    devices = [home] if isinstance(home, jax.Device) else home.addressable_devices
     return device(min(devices, key=lambda each: each.id))
 
 
+def get_default_device() -> device:
+    """Return where new tensors go."""
+    return device(state.default_device or placement.jax_default())
+
+
+def set_default_device(device: Any) -> None:
+    """Make this thread's new tensors on a device. `None` leaves that to JAX, which prefers a GPU."""
+    state.default_device = None if device is None else jax_device(device)
+
+
+def jax_device(target: Any) -> Any:
+    """Return the `jax.Device` for anything that names a device."""
+    return device(target).jax()
+
+
+class _Move(Primitive):
+    """Copies to another device. A program runs on one, so there it does nothing."""
+
+    def compiled(self, static: dict[str, Any], donate: bool = False) -> Any:
+        def move(array: Value) -> Value:
+            with x64():
+                return array if is_tracing() else jax.device_put(array, static["target"])
+
+        return move
+
+
+_move_p = _Move("move", lambda x, source, target: x, linear=True)
+_move_p.batch_rule = lambda x, **static: (_move_p(x[0], **static), x[1])
+_move_p.vjp = lambda xs, gs, wanted, source, target: (_move_p(gs[0], source=target, target=source),)
+values.tangent_follows(_move_p)
+
+
 def moved_to(value: Value, target: Any) -> Value:
-    """Return a value on a device. While tracing, XLA decides where values live."""
+    """Return a value on a device."""
     if target is None:
         return value
-    destination = device(target).jax()
-    if is_tracing() or device_of(value) == device(destination):
+    bar_shortcut()
+    destination, array = jax_device(target), innermost(value)
+    if is_tracing() or array.devices() == {destination}:
         return value
-    with x64():
-        return jax.tree.map(lambda array: jax.device_put(array, destination), value)
+    return _move_p(value, source=array.sharding, target=destination)
 
 
-def home_of(value: Value) -> Sharding | None:
-    """Return the sharding that a value was given, for one example, or `None` if it is free to move.
-
-    That of a traced value is known only along Explicit mesh axes.
-    """
+def home_of(value: Value) -> Home:
+    """Return where a value lives, for one example. That of a traced one is known along Explicit axes."""
     if is_concrete(value):
-        return value.sharding if getattr(value, "committed", False) else None
+        if getattr(value, "committed", False):
+            return value.sharding
+        is_placed = placement.has_many_places() and isinstance(value, jax.Array)
+        return placement.sole_device(value.sharding) if is_placed else None
     array = innermost(value)
     home = home_of(array) if is_concrete(array) else meshes.explicit_sharding(array)
     if home is None or array.ndim == value.ndim:
         return home
     if not isinstance(home, NamedSharding):
-        return home if len(home.device_set) == 1 else None
+        return home if placement.sole_device(home) else None
     split = meshes.entries(home, array.ndim)
     for bdim in reversed(_batch_dims(value)):
         del split[bdim]
@@ -103,9 +141,20 @@ def _batch_dims(value: Value) -> list[int]:
     return [wrapper.bdim for wrapper in wrappers(value) if isinstance(wrapper, BatchedTensor)]
 
 
-def at_home(value: Value, home: Sharding | None) -> Value:
-    """Return a value sharded as `home_of` said of another. A batch stays where it is."""
-    if home is None or _batch_dims(value):
+def at_home(value: Value, home: Home) -> Value:
+    """Return a value where `home_of` said that another is. A batch stays on its mesh."""
+    if home is None:
+        return value
+    if (target := placement.sole_device(home)) is not None:
+        array = innermost(value)
+        if is_tracing() or not isinstance(array, jax.Array):
+            return value
+        if placement.sole_device(array.sharding) is None and (target is home or _batch_dims(value)):
+            return value
+        if array.devices() == {target} and (target is home or array.committed):
+            return value
+        return _move_p(value, source=array.sharding, target=target)
+    if _batch_dims(value):
         return value
     if isinstance(value := shed(value), TensorWrapper):
         return TensorWrapper(at_home(value.value, home), value.level, value.history)
@@ -115,7 +164,7 @@ def at_home(value: Value, home: Sharding | None) -> Value:
         return meshes.typed_as(value, home)
 
 
-def full_at(home: Sharding | None, shape: Shape, number: Any, dtype: Any) -> Value:
+def full_at(home: Home, shape: Shape, number: Any, dtype: Any) -> Value:
     """Make a value that holds one number everywhere. Each device makes only its own part."""
     if not isinstance(home, NamedSharding) or is_tracing():
         return at_home(values.full(shape, number, dtype), home)
@@ -127,7 +176,7 @@ def _filler(home: Sharding, shape: Shape, dtype: np.dtype[Any]) -> Callable[[Any
     return Compiled(values.full_p.specialized({"shape": shape, "dtype": dtype}), out_shardings=home)
 
 
-def batch_home(home: Sharding | None, source: int, destination: int) -> Sharding | None:
+def batch_home(home: Home, source: int, destination: int) -> Sharding | None:
     """Return the sharding that splits only `destination`, as `home` splits `source`."""
     if not isinstance(home, NamedSharding) or source >= len(home.spec) or home.spec[source] is None:
         return None

@@ -11,10 +11,11 @@ from jtransforms.core.batching import BatchedTensor
 from jtransforms.core.donation import is_large
 from jtransforms.core.primitive import wrappers
 from jtransforms.core.state import Condition, Level, state
-from jtransforms.tensors.devices import at_home, home_of
+from jtransforms.tensors.devices import Home, at_home, home_of
 from jtransforms.tensors.facts import known_offset, may_intersect
 from jtransforms.tensors.layout import Layout
 from jtransforms.tensors.views.chain import Chain
+from jtransforms.xla.placement import sole_device
 from jtransforms.xla.tracing import EAGER, is_tracing, trace_state
 
 R = TypeVar("R")
@@ -41,6 +42,8 @@ class Storage:
     copied_from: tuple[Storage, Layout] | None = None
     #: Copies that stand for views of it, or what it is such a copy of. No write could reach both.
     twins: Any = None
+    #: While its value is traced, where it would be if that were not so.
+    traced_home: Home = None
     version = 0
     reads = 0
     #: Counts the changes to how existing tensors view this storage.
@@ -65,6 +68,17 @@ class Storage:
     def can_donate(self) -> bool:
         """Whether a write should reuse the array's buffer."""
         return self.owned and is_large(self.layout.nbytes)
+
+    @property
+    def home(self) -> Home:
+        """Where the value lives. A generator's state goes wherever it is needed."""
+        return None if self.is_entropy else self.traced_home or home_of(self.value)
+
+    def settle_at(self, home: Home) -> None:
+        """Put a new storage where it belongs, or note that for when it leaves the running trace."""
+        self.value = at_home(self.value, home)
+        if is_tracing() and sole_device(home) is not None:
+            self.traced_home = home
 
     def start(self) -> int | None:
         """Return the byte at which users see this storage begin, if that can be known."""
@@ -128,7 +142,7 @@ class Storage:
                 level.overwritten.setdefault(self, old)
         self.version += 1
         self.owned = False
-        self.value = value if old is None else at_home(value, home_of(old))
+        self.value = value if old is None or self.is_entropy else at_home(value, home_of(old))
         self.owned = owned
 
 

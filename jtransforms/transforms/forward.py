@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from jtransforms.base.types import Value
 from jtransforms.core import values
 from jtransforms.core.autodiff import JvpLevel
 from jtransforms.core.errors import api_boundary
-from jtransforms.tensors import trees
+from jtransforms.tensors import access, trees
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.transforms import differentiate
 from jtransforms.transforms.differentiate import Outcome
@@ -23,10 +24,12 @@ def push(
     outcome = differentiate.run(
         name, JvpLevel(), func, (tensors, structure), given, others, has_aux
     )
-    return outcome, [
-        wrap(values.zeros_like(output._layout) if tangent is None else tangent)
-        for output, tangent in zip(outcome.outputs, outcome.histories, strict=True)
-    ]
+    return outcome, list(map(_beside, outcome.outputs, outcome.histories))
+
+
+def _beside(output: Tensor, tangent: Value) -> Tensor:
+    pushed = wrap(values.zeros_like(output._layout) if tangent is None else tangent)
+    return access.settled(pushed, access.home_like(output))
 
 
 @api_boundary

@@ -15,7 +15,7 @@ from jtransforms.core.primitive import innermost, unshared
 from jtransforms.core.state import state
 from jtransforms.core.tape import Node, backpropagate, upstream
 from jtransforms.tensors import access, trees
-from jtransforms.tensors.devices import at_home, full_at
+from jtransforms.tensors.devices import Home, full_at
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.transforms import differentiate
 from jtransforms.transforms.differentiate import Argnums
@@ -59,11 +59,15 @@ class Recording:
             )
             seen.add(id(innermost(gradient)))
         return [
-            wrap(full_at(home, spec.shape, False, spec.dtype))
-            if gradient is None
-            else wrap(at_home(history.copy_of(gradient), home))
+            access.settled(wrap(_or_zeros(gradient, spec, home)), home)
             for gradient, spec, home in zip(gradients, self.specs, self._homes, strict=True)
         ]
+
+
+def _or_zeros(gradient: Value, spec: Spec, home: Home) -> Value:
+    if gradient is None:
+        return full_at(home, spec.shape, False, spec.dtype)
+    return history.copy_of(gradient)
 
 
 @api_boundary

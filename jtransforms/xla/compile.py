@@ -12,10 +12,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jtransforms.xla import cpu, steps
 from jtransforms.xla.fingerprints import fingerprint
+from jtransforms.xla.placement import gathered, has_many_places
 from jtransforms.xla.sealing import Place, sealed, traced
 from jtransforms.xla.tracing import is_claimed, is_tracing, x64, x64_mode
 
@@ -23,6 +24,9 @@ from jtransforms.xla.tracing import is_claimed, is_tracing, x64, x64_mode
 MOST_KERNELS = 2048
 #: The same bound, for the loops and branches that run outside `jit`.
 _MOST_PROGRAMS = 64
+
+#: Below this many bytes, a copy is cheaper than compiling a second kernel that donates.
+DONATION_BYTES = 2**15
 
 #: Inlines a kernel while tracing, which `True` stopped meaning once JAX gained `Inline`.
 _INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
@@ -88,6 +92,7 @@ class Compiled:
         compiler_options: More of XLA's options, for when it runs alone.
         is_kernel: Whether its compilations count towards `MOST_KERNELS`.
         donated: The places of the operands whose buffers it reuses. Call such a function by `into`.
+        device: Where a function that is no kernel runs. By default, where most of its operands are.
         **options: For `jax.jit`, when it runs alone.
     """
 
@@ -97,12 +102,14 @@ class Compiled:
         compiler_options: Mapping[str, Any] = {},
         is_kernel: bool = True,
         donated: tuple[int, ...] = (),
+        device: Any = None,
         **options: Any,
     ) -> None:
         self._function = function
         self._jit: Any = _bounded_jit if is_kernel else jax.jit
         self._donated = donated
         self._is_kernel = is_kernel
+        self._device = device
         self._options = {"compiler_options": cpu.OPTIONS | dict(compiler_options), **options}
         #: The jitted functions that donate and have run, by their operands' shapes and types.
         self._donors: dict[Any, list[Any]] = {}
@@ -120,15 +127,17 @@ class Compiled:
         return self._jit(sealed(self._function))
 
     def __call__(self, *operands: Any) -> Any:
-        mode = x64_mode.swap_local(
-            True
-        )  # `with x64()` would add a tenth to an eager operator's time
+        # `with x64()` would add a tenth to an eager operator's time.
+        mode = x64_mode.swap_local(True)
         try:
             if not is_tracing():
-                return self._alone(*operands)
+                return self._alone(*(operands if self._is_kernel else self._together(operands)))
             return (self._inlined if is_claimed() else self._guest)(*operands)
         finally:
             x64_mode.set_local(mode)
+
+    def _together(self, operands: Sequence[Any]) -> Sequence[Any]:
+        return gathered(operands, self._device) if has_many_places() else operands
 
     def into(self, results: list[Any], operands: Sequence[Any]) -> None:
         """Run alone, and append the result with no Python in between, where an interrupt could land.
@@ -139,6 +148,7 @@ class Compiled:
         if not self._donated or jax.debug_nans.value or jax.debug_infs.value:
             return results.append(self(*operands))
         shapes = tuple(map(_type_of, operands)) if self._is_kernel else ()
+        operands = operands if self._is_kernel else self._together(operands)
         with x64():
             for donor in self._donors.get(shapes, ()):
                 with contextlib.suppress(_Untraced):
@@ -220,4 +230,7 @@ def run_stepwise(closed: Any, *arguments: Any) -> list[Any]:
             )
         return results if primitive.multiple_results else [results]
 
+    if has_many_places():
+        count, given = len(closed.consts), gathered([*closed.consts, *arguments])
+        closed, arguments = ClosedJaxpr(closed.jaxpr, given[:count]), tuple(given[count:])
     return steps.run(*steps.flatten(closed, lambda eqn: None), arguments, compute)

@@ -1,4 +1,4 @@
-"""JAX fixes its devices when it starts, so these tests run `sharded.py` in new processes."""
+"""JAX fixes its devices when it starts, so these tests run scripts in new processes."""
 
 import contextlib
 import os
@@ -9,21 +9,25 @@ from pathlib import Path
 
 import jtransforms as jt
 
-SCRIPT = Path(__file__).with_name("sharded.py")
 
-
-def run_together(*argument_lists):
+def run_together(*argument_lists, script="sharded.py"):
     env = os.environ | {"PYTHONPATH": str(Path(jt.__file__).parent.parent)}
     options = {"env": env, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with contextlib.ExitStack() as stack:
         processes = []
         for arguments in argument_lists:
-            process = subprocess.Popen([sys.executable, SCRIPT, *arguments], **options)
+            process = subprocess.Popen(
+                [sys.executable, Path(__file__).with_name(script), *arguments], **options
+            )
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
         for process in processes:
             output, _ = process.communicate(timeout=600)
             assert process.returncode == 0, output
+
+
+def test_placement_is_pytorchs():
+    run_together([], script="placed.py")
 
 
 def test_a_batch_stays_sharded_over_four_devices():

@@ -223,8 +223,8 @@ def test_a_hook_that_has_moved_is_noticed():
     # In a process of its own, since `adopt` leaves the hooks in place for good.
     script = """
 import torch, jtransforms as jt
-from jtransforms.interop.pytorch import running
-running.PATCHES = running.PATCHES[:-1]
+from jtransforms.interop.pytorch import functions, running
+running.PATCHES = [patch for patch in running.PATCHES if patch[0] is not functions.FunctionMeta]
 jt.func.functional_call(torch.nn.Identity(), {}, jt.ones(1))
 """
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

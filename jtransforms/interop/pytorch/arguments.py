@@ -22,6 +22,7 @@ from jtransforms.tensors.extents import Length
 from jtransforms.tensors.tensor import Tensor
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
+_SEQUENCES = frozenset({tuple, list, torch.Size})
 
 
 class _SizeProxy(Proxy):
@@ -110,6 +111,22 @@ def as_ours(thing: Any, convert: Callable[[Any], Tensor]) -> Any:
     if isinstance(thing, slice):
         return slice(*as_ours((thing.start, thing.stop, thing.step), convert))
     return each(lambda item: as_ours(item, convert), thing) if is_container(thing) else thing
+
+
+def adopted_operands(arguments: Any, found: list[Any]) -> list[Any] | None:
+    """Do what `as_ours` does, quickly, if all tensors are adopted ones, which are added to `found`."""
+    operands = []
+    for thing in arguments:
+        if (kind := type(thing)) in _PLAIN:
+            operands.append(thing)
+        elif issubclass(kind, Proxy) and thing.link.is_lasting:
+            found.append(thing)
+            operands.append(thing.current())
+        elif kind in _SEQUENCES and (items := adopted_operands(thing, found)) is not None:
+            operands.append(items if kind is list else tuple(items))
+        else:
+            return None
+    return operands
 
 
 def as_theirs(thing: Any, lasts: bool) -> Any:

@@ -22,6 +22,7 @@ from jtransforms.core.errors import Uncompilable
 from jtransforms.core.state import state
 from jtransforms.interop.pytorch import shadows, snapshots
 from jtransforms.interop.pytorch.arguments import (
+    adopted_operands,
     as_ours,
     as_theirs,
     each,
@@ -265,23 +266,49 @@ def _call(
 ) -> Any:
     """Call one of our operators in PyTorch's modes."""
     before, own = (state.grad_enabled, state.autocast, borrowed.is_calling), dtypes.default.dtype
+    device = state.default_device
     is_other = is_theirs and not is_lent and torch_dtype(own) is not torch.get_default_dtype()
     try:
         state.grad_enabled = torch.is_grad_enabled() and (is_lent or before[0])
         state.autocast, borrowed.is_calling = _casting(), is_theirs
+        if is_theirs and device is not None:  # what PyTorch's code makes must follow its operands
+            state.default_device = None
         if is_other:
             dtypes.default.dtype = dtypes.canonical(torch.get_default_dtype())
         return ours(*args, **kwargs)
     finally:
         state.grad_enabled, state.autocast, borrowed.is_calling = before
+        if device is not None:
+            state.default_device = device
         if is_other:
             vars(dtypes.default).clear()
+
+
+@functools.lru_cache(maxsize=4096)
+def _reading_counterpart(func: Any) -> Callable[..., Any] | None:
+    """Return ours, for a function that writes nothing and needs no care."""
+    is_special = func in COMPOSITES or func in (*_RAW, _REQUIRES_GRAD, _GRAD_FN, _SET_DATA)
+    return None if is_special or is_write(func) else counterpart(func)
+
+
+def _on_adopted(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Take most calls of an uncompiled, adopted model, or return `NotImplemented`."""
+    found: list[Any] = []
+    if (ours := _reading_counterpart(func)) is None or "out" in kwargs:
+        return NotImplemented
+    operands, named = adopted_operands(args, found), adopted_operands(kwargs.values(), found)
+    if operands is None or named is None or not found:
+        return NotImplemented
+    result = _call(ours, operands, kwargs and dict(zip(kwargs, named, strict=True)), False, True)
+    return args[0] if operands and result is operands[0] else as_theirs(result, True)
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Compute a PyTorch function with our operators."""
     is_lent = borrowed.copies is not None
     is_eager = not (is_lent or borrowed.is_tracing)
+    if is_eager and (result := _on_adopted(func, args, kwargs)) is not NotImplemented:
+        return result
     ours, given = counterpart(func), tensors_in((*args, *kwargs.values()))
     if is_eager and any(isinstance(x, Proxy) and not x.link.is_lasting for x in given):
         args, kwargs = _settled((args, kwargs))  # a hook or a cache has kept one

@@ -151,6 +151,8 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     _members.__repr__: lambda tensor, tensor_contents=None: repr(tensor),
     _members.__reversed__: lambda tensor: tensor.flip(0) if tensor.ndim else tensor,
     _members._is_all_true: _is_all_true,
+    # A proxy says that it is on the CPU, so `x.cpu().to(x.device)` could not come back from there.
+    _members.cpu: lambda tensor, memory_format=None: tensor,
     _members.get_device: lambda tensor: -1,
     _members.requires_grad.__get__: _may_need_grad,
     _members.type: _type,

@@ -37,7 +37,10 @@ from jtransforms.tensors.storage import Storage, undoing
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import is_tracing
 
+_CPU = torch.device("cpu")
 
+
+@functools.cache
 def torch_dtype(dtype: DType) -> torch.dtype:
     """Return PyTorch's type for ours."""
     found: torch.dtype = getattr(torch, dtype.name)
@@ -90,7 +93,7 @@ class Proxy(torch.Tensor):
             cls,
             shape,
             dtype=torch_dtype(ours.dtype),
-            device=torch.device("cpu"),
+            device=_CPU,
             requires_grad=requires_grad,
         )
         vars(proxy)["link"] = Link(ours, (shape, ours.dtype), is_lasting)

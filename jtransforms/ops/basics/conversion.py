@@ -15,21 +15,24 @@ from jtransforms.base.types import Value
 from jtransforms.core import checks, history, values
 from jtransforms.core.agreement import agreed
 from jtransforms.core.primitive import Wrapper, unshared
-from jtransforms.core.state import state
+from jtransforms.core.state import bar_shortcut, state
 from jtransforms.dispatch.apply import apply
 from jtransforms.dispatch.operator import attach, attribute, operator
-from jtransforms.dispatch.tags import HOST, POINTWISE
+from jtransforms.dispatch.placing import home_for, note_home
+from jtransforms.dispatch.tags import HOST, MOVING, POINTWISE
 from jtransforms.tensors import access, convert, devices, facts, symbols, viewing
 from jtransforms.tensors.devices import MemoryFormat, suggested_format
 from jtransforms.tensors.pytree import refuse_live
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.tensors.views import kinds as views
+from jtransforms.xla.placement import has_many_places, sole_device
+from jtransforms.xla.tracing import is_tracing
 
 _KEEP_TENSOR = "Keep it as a tensor, and return it from the transformed function."
 _BRANCH = "For data-dependent control flow, use jt.cond, jt.while_loop or jt.where."
 
 
-@operator(tags=POINTWISE)
+@operator(tags=POINTWISE + MOVING)
 def to(
     input: Tensor,
     *targets: Any,
@@ -44,7 +47,7 @@ def to(
     copy = copy or any(flags[1:])
     for target in targets:
         if (other := convert.as_array_like(target)) is not NotImplemented:
-            dtype, device = other.dtype, other.device
+            dtype, device = other.dtype, device_like(other)
         elif isinstance(target, (str, int, jax.Device)) or type(target).__name__ == "device":
             device = device if isinstance(target, bool) else target
         elif target is not None:
@@ -53,12 +56,15 @@ def to(
         dtype = dtypes.canonical(dtype)
     layout = input._layout
     keeps_format = memory_format in (None, MemoryFormat.preserve_format, suggested_format(layout))
-    stays = device is None or devices.device(devices.device(device).jax()) == input.device
+    stays = device is None or devices.jax_device(device) == input.device.jax()
     if dtype in (None, layout.dtype) and stays and keeps_format and not copy:
         return input
     value = history.copy_of(access.read(input))
     value = unshared(value) if dtype in (None, layout.dtype) else values.cast(value, dtype)
-    return wrap(devices.moved_to(value, device), devices.strides_for(layout, memory_format))
+    result = wrap(devices.moved_to(value, device), devices.strides_for(layout, memory_format))
+    if is_tracing() and has_many_places():
+        note_home(result, access.locate(input).home if stays else home_for(device))
+    return result
 
 
 def converted(tensor: Tensor, dtype: DType) -> Tensor:
@@ -91,19 +97,25 @@ for _name, _dtype in {
     _conversion(_name, _dtype)
 
 
-@operator()
+@operator(tags=MOVING)
 def type_as(input: Tensor, other: Tensor) -> Tensor:
-    """Convert to the dtype of `other`."""
-    return to(input, dtype=other.dtype)
+    """Convert to the dtype and the device of `other`."""
+    return to(input, dtype=other.dtype, device=device_like(other))
 
 
-@operator(tags=POINTWISE)
+def device_like(input: Tensor) -> Any:
+    """Return a tensor's `jax.Device`, or `None` if it has several or there is no choice."""
+    bar_shortcut()
+    return sole_device(access.locate(input).home) if type(input) is Tensor else None
+
+
+@operator(tags=POINTWISE + MOVING)
 def cpu(input: Tensor) -> Tensor:
     """Move to the CPU."""
     return to(input, device="cpu")
 
 
-@operator(tags=POINTWISE)
+@operator(tags=POINTWISE + MOVING)
 def cuda(input: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
     """Move to a GPU."""
     return to(input, device="cuda" if device is None else device)
@@ -112,12 +124,8 @@ def cuda(input: Tensor, device: Any = None, non_blocking: bool = False) -> Tenso
 @attribute("device")
 def _device(input: Tensor) -> devices.device:
     """Where the tensor lives."""
-    return devices.device_of(access.contents(access.locate(input)))
-
-
-def get_default_device() -> devices.device:
-    """Return where new tensors go, which is JAX's default device."""
-    return devices.device_of(jax.device_put(0))
+    bar_shortcut()
+    return devices.device_at(access.locate(input).home)
 
 
 @attribute("is_cuda")

@@ -15,7 +15,7 @@ from jtransforms.core.primitive import is_concrete, unshared
 from jtransforms.dispatch.apply import result_type
 from jtransforms.dispatch.operator import Operand, operator
 from jtransforms.dispatch.tags import FACTORY, LIKE, TAKES_NUMBERS
-from jtransforms.ops.basics.conversion import to
+from jtransforms.ops.basics.conversion import device_like, to
 from jtransforms.ops.views.shaping import as_strided
 from jtransforms.tensors import access, convert
 from jtransforms.tensors.devices import (
@@ -23,7 +23,6 @@ from jtransforms.tensors.devices import (
     MemoryFormat,
     at_home,
     full_at,
-    home_of,
     placed,
     strides_for,
 )
@@ -66,7 +65,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tens
     if isinstance(data := _native(data), Tensor):
         number_type = _number_type(data)
         return to(data, dtype=dtype or number_type, device=device, copy=bool(number_type))
-    return wrap(placed(convert.to_value(data, dtype), {"device": device}), _strides_like(data))
+    return to(wrap(convert.to_value(data, dtype), _strides_like(data)), device=device)
 
 
 @operator(method=False, tags=FACTORY)
@@ -251,13 +250,7 @@ def scalar_tensor(
 def _inherited(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
     """Return a factory's options, with the dtype and device of `input` as the defaults."""
     given = {name: option for name, option in options.items() if option is not None}
-    return {"dtype": input.dtype, "device": _device_like(input), **given}
-
-
-def _device_like(input: Tensor) -> Any:
-    """Return the tensor's device, or `None` if it is free to move or has several."""
-    home = home_of(access.contents(access.locate(input)))
-    return None if home is None or home.num_devices > 1 else input.device
+    return {"dtype": input.dtype, "device": device_like(input), **given}
 
 
 @operator(tags=TAKES_NUMBERS)

@@ -7,17 +7,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Shape
+from jtransforms.core import values
+from jtransforms.core.state import state
 from jtransforms.dispatch.apply import evaluate
 from jtransforms.dispatch.layers import floating, functional, fused
 from jtransforms.ops.nn.attention_blocks import BLOCK, blocks_p, exponentials, masked
 from jtransforms.ops.nn.dropout import check_rate, draw_mask
+from jtransforms.tensors import access
 from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.compile import precision
 from jtransforms.xla.sizes import is_static
+from jtransforms.xla.tracing import is_tracing
 
 _NAME = "scaled_dot_product_attention"
 
@@ -84,6 +89,28 @@ def _fits_flash_kernel(
     )
 
 
+def _with_room(mask: Tensor | None, key: Tensor, value: Tensor) -> tuple[Any, Any, Any]:
+    """Add masked keys, up to one of a few lengths, so that eager decoding compiles no kernel a token."""
+    length = key.size(-2)
+    spare = -length % max(16, 1 << length.bit_length() >> 3)
+
+    def longer(x: Any, dim: int) -> Any:
+        zeros = np.zeros((*x.shape[:dim], spare, *x.shape[dim + 1 :]), x.dtype)
+        return values.concatenate([x, zeros], dim)
+
+    if not spare:
+        return mask, key, value
+    seen = np.arange(length + spare) < length
+    seen = seen if mask is None else longer(access.read(mask), mask.ndim - 1)
+    return seen, *(longer(access.read(x), x.ndim - 2) for x in (key, value))
+
+
+def _is_decoding(shape: Shape, mask: Tensor | None) -> bool:
+    if shape[-2] != 1 or state.grad_enabled or state.levels or is_tracing():
+        return False
+    return mask is None or (mask.dtype is dtypes.bool and mask.shape[-1:] == shape[-1:])
+
+
 @functional
 def scaled_dot_product_attention(
     query: Tensor,
@@ -137,6 +164,8 @@ def scaled_dot_product_attention(
             blocks_p, given, {"dtype": dtype.dtype, "causal": bool(is_causal)}
         )
         return wrap(result, strides, owned=is_new)
+    if keep is None and not is_causal and _is_decoding(shape, attn_mask):
+        attn_mask, key, value = _with_room(attn_mask, key, value)
     operands: tuple[Any, ...] = attn_mask, keep, query, key, value, scale, boost
     return attention_p.on(
         *operands, dtype=dtype, strides=strides, causal=bool(is_causal), grouped=bool(enable_gqa)

@@ -28,6 +28,7 @@ from jtransforms.dispatch.apply import copied
 from jtransforms.tensors import access, devices, writing
 from jtransforms.tensors.convert import from_host, to_tensor
 from jtransforms.tensors.tensor import Tensor, wrap
+from jtransforms.xla.placement import freed
 from jtransforms.xla.tracing import EAGER, is_tracing, trace_state
 
 #: What PyTorch seeds a new generator with.
@@ -231,7 +232,8 @@ def next_key(name: str, generator: Generator | None) -> Iterator[Value]:
         generator._check_writable(name)
         for prepare in BEFORE_DRAW if generator is default_generator else ():
             prepare()
-        key, successor = next_key_p(access.read(generator._state))
+        words = access.read(generator._state)
+        key, successor = next_key_p(freed(words) if access.is_eager(words) else words)
         for level in maps:
             if level.randomness == "different":
                 key = example_key_p(key, level.example_indices())

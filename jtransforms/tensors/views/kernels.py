@@ -50,6 +50,17 @@ def window_p(x: jax.Array, *starts: jax.Array, cuts: tuple[Cut, ...]) -> jax.Arr
     return lax.squeeze(box, [cut.dim for cut in cuts if cut.size is None])
 
 
+def _window_on_host(x: Any, *starts: Any, cuts: tuple[Cut, ...]) -> Any:
+    index: list[Any] = [slice(None)] * x.ndim
+    for cut, given in zip(cuts, starts, strict=True):
+        start = min(max(int(given), 0), x.shape[cut.dim] - cut.span)  # as XLA clamps it
+        index[cut.dim] = start if cut.size is None else slice(start, start + cut.span, cut.step)
+    return x[tuple(index)]
+
+
+window_p.on_host = _window_on_host
+
+
 @tangent_follows
 @primitive("diagonal", linear=True)
 def diagonal_p(x: jax.Array, *, offset: int, dim1: int, dim2: int) -> jax.Array:

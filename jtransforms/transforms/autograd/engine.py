@@ -20,7 +20,6 @@ from jtransforms.core.tape import Edge, Leaf, Node
 from jtransforms.ops.basics.ranges import eye
 from jtransforms.staging import regions
 from jtransforms.tensors import access, convert, leaves
-from jtransforms.tensors.devices import at_home
 from jtransforms.tensors.layout import preserved_strides
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.tensors.views import chain as chains
@@ -199,8 +198,8 @@ def accumulate(owner: Tensor, gradient: Value, is_own: bool = False) -> None:
         regions.follow(owner, "a tensor")
     held, gradient = vars(owner).get("grad"), history.copy_of(gradient)
     if held is None:
-        gradient = at_home(gradient if is_own else unshared(gradient), access.home_like(owner))
-        vars(owner)["grad"] = wrap(gradient, preserved_strides(owner._layout))
+        first = wrap(gradient if is_own else unshared(gradient), preserved_strides(owner._layout))
+        vars(owner)["grad"] = access.settled(first, access.home_like(owner))
     elif state.grad_enabled or is_batched(gradient):
         vars(owner)["grad"] = held + wrap(gradient)
     else:
