@@ -1,19 +1,21 @@
 # Each target makes the virtual environment that it needs, in .venv-<extra>.
 PYTHON ?= python3
+# With a GPU in the machine, JAX is installed with CUDA, and then uses it.
+CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
 .PHONY: demo test lint stubs conformance numerics sizes notebooks bench
 .PRECIOUS: .venv-%/.ready
 
 .venv-%/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install --quiet --editable '.[$*]'
+	.venv-$*/bin/pip install --quiet --editable '.[$*$(CUDA)]'
 	touch $@
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/python notebooks/quickstart.py
 
 test: .venv-tests/.ready
-	.venv-tests/bin/pytest -n auto --dist loadfile
+	.venv-tests/bin/pytest -n auto --maxprocesses 4 --dist loadfile
 
 conformance: .venv-tests/.ready
 	.venv-tests/bin/python -m tools.conformance --write docs/operators.md

@@ -9,9 +9,9 @@ from jtransforms import (
 from jtransforms.constants import (
     Size, Tensor, bfloat16, bool, cdouble, cfloat, channels_last, channels_last_3d, complex128,
     complex64, contiguous_format, device, double, dtype, e, float, float16, float32, float64,
-    get_default_dtype, half, inf, int, int16, int32, int64, int8, jagged, layout, long,
-    memory_format, nan, newaxis, pi, preserve_format, set_default_dtype, short, strided, uint16,
-    uint32, uint64, uint8,
+    float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, get_default_dtype, half, inf, int,
+    int16, int32, int64, int8, jagged, layout, long, memory_format, nan, newaxis, pi,
+    preserve_format, set_default_dtype, short, strided, uint16, uint32, uint64, uint8,
 )  # fmt: skip
 from jtransforms.core.grad_mode import (
     enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled,
@@ -22,8 +22,9 @@ from jtransforms.func import (
 )  # fmt: skip
 from jtransforms.interop.checkpoints import load, save
 from jtransforms.interop.dlpack import from_dlpack
+from jtransforms.interop.missing import explain_missing as _explain_missing
 from jtransforms.interop.public_names import publish as _publish
-from jtransforms.interop.pytorch import adopt, call_torch, release
+from jtransforms.interop.pytorch import adopt, call_torch, compile, release
 from jtransforms.ops.arranging.diagonals import diag, diag_embed, diagflat, trace, tril, triu
 from jtransforms.ops.arranging.joining import (
     atleast_1d, atleast_2d, atleast_3d, block_diag, broadcast_shapes, broadcast_tensors,
@@ -65,6 +66,7 @@ from jtransforms.ops.indexing.scattering import (
     index_add, index_copy, index_fill, index_reduce, masked_scatter, put, scatter, scatter_add,
     scatter_reduce,
 )  # fmt: skip
+from jtransforms.ops.linalg.low_rank import pca_lowrank, svd_lowrank
 from jtransforms.ops.linalg.top_level import (
     cholesky, cholesky_inverse, cholesky_solve, det, inverse, logdet, lu_solve, lu_unpack,
     matrix_exp, matrix_power, pinverse, qr, slogdet, svd, triangular_solve, vander,
@@ -102,6 +104,9 @@ from jtransforms.ops.pointwise.powers import (
     exp, exp2, expm1, float_power, log, log10, log1p, log2, logaddexp, logaddexp2, logit, pow,
     rsqrt, sigmoid, sqrt, xlogy,
 )  # fmt: skip
+from jtransforms.ops.pointwise.quantizing import (
+    fake_quantize_per_channel_affine, fake_quantize_per_tensor_affine,
+)  # fmt: skip
 from jtransforms.ops.pointwise.rounding import (
     ceil, fix, floor, frac, frexp, ldexp, nextafter, round, trunc,
 )  # fmt: skip
@@ -135,10 +140,18 @@ from jtransforms.ops.reductions.scans import (
 from jtransforms.ops.reductions.searching import (
     bucketize, isin, searchsorted, unique, unique_consecutive,
 )  # fmt: skip
+from jtransforms.ops.reductions.segments import segment_reduce
 from jtransforms.ops.reductions.sorting import (
     argsort, kthvalue, median, mode, msort, nanmedian, nanquantile, quantile, sort, topk,
 )  # fmt: skip
-from jtransforms.ops.reductions.statistics import bincount, corrcoef, cov, histc, histogram
+from jtransforms.ops.reductions.statistics import (
+    bincount,
+    corrcoef,
+    cov,
+    histc,
+    histogram,
+    histogramdd,
+)
 from jtransforms.ops.reductions.sums import (
     all, any, count_nonzero, logsumexp, mean, nanmean, nansum, prod, std, std_mean, sum, var,
     var_mean,
@@ -172,6 +185,7 @@ from jtransforms.ops.views.slicing import (
 from jtransforms.tensors.devices import get_default_device, set_default_device
 from jtransforms.tensors.view_func import ViewFunc
 from jtransforms.transforms.autocast import autocast, is_autocast_enabled
+from jtransforms.transforms.autograd.anomalies import is_anomaly_enabled
 from jtransforms.transforms.call_jax import call_jax
 from jtransforms.transforms.control_flow import cond, scan, while_loop
 from jtransforms.transforms.jit import jit
@@ -192,7 +206,7 @@ __all__ = [
     "broadcast_to", "bucketize", "call_jax", "call_torch", "can_cast", "cartesian_prod", "cat",
     "cdist", "cdouble", "ceil", "celu", "celu_", "cfloat", "channel_shuffle", "channels_last",
     "channels_last_3d", "cholesky", "cholesky_inverse", "cholesky_solve", "chunk", "clamp",
-    "clamp_max", "clamp_min", "clip", "clone", "column_stack", "combinations", "complex",
+    "clamp_max", "clamp_min", "clip", "clone", "column_stack", "combinations", "compile", "complex",
     "complex128", "complex64", "concat", "concatenate", "cond", "conj", "conj_physical",
     "constant_pad_nd", "contiguous_format", "conv1d", "conv2d", "conv3d", "conv_transpose1d",
     "conv_transpose2d", "conv_transpose3d", "convolution", "copysign", "corrcoef", "cos", "cosh",
@@ -202,17 +216,19 @@ __all__ = [
     "diagonal_copy", "diagonal_scatter", "diff", "digamma", "dist", "div", "divide", "dot",
     "double", "dropout", "dropout_", "dsplit", "dstack", "dtype", "dump_tensor", "e", "einsum",
     "embedding", "empty", "empty_like", "empty_permuted", "empty_strided", "enable_grad", "eq",
-    "equal", "erf", "erfc", "erfinv", "exp", "exp2", "expand_copy", "expm1", "extend", "eye", "fft",
-    "fill", "fill_", "finfo", "fix", "flatten", "flip", "fliplr", "flipud", "float", "float16",
-    "float32", "float64", "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "frac",
-    "frexp", "from_dlpack", "from_numpy", "full", "full_like", "func", "functional_call",
-    "functionalize", "gather", "gcd", "ge", "ger", "get_default_device", "get_default_dtype",
-    "get_rng_state", "grad", "grad_and_value", "gradient", "greater", "greater_equal", "group_norm",
-    "gru", "gru_cell", "gt", "half", "hamming_window", "hann_window", "hardshrink", "heaviside",
-    "hessian", "histc", "histogram", "hsplit", "hstack", "hypot", "i0", "igamma", "igammac",
-    "iinfo", "imag", "index_add", "index_copy", "index_fill", "index_put", "index_reduce",
-    "index_select", "inf", "inference_mode", "initial_seed", "inner", "instance_norm", "int",
-    "int16", "int32", "int64", "int8", "inverse", "is_autocast_enabled", "is_complex", "is_conj",
+    "equal", "erf", "erfc", "erfinv", "exp", "exp2", "expand_copy", "expm1", "extend", "eye",
+    "fake_quantize_per_channel_affine", "fake_quantize_per_tensor_affine", "fft", "fill", "fill_",
+    "finfo", "fix", "flatten", "flip", "fliplr", "flipud", "float", "float16", "float32", "float64",
+    "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float_power", "floor",
+    "floor_divide", "fmax", "fmin", "fmod", "frac", "frexp", "from_dlpack", "from_numpy", "full",
+    "full_like", "func", "functional_call", "functionalize", "gather", "gcd", "ge", "ger",
+    "get_default_device", "get_default_dtype", "get_rng_state", "grad", "grad_and_value",
+    "gradient", "greater", "greater_equal", "group_norm", "gru", "gru_cell", "gt", "half",
+    "hamming_window", "hann_window", "hardshrink", "heaviside", "hessian", "histc", "histogram",
+    "histogramdd", "hsplit", "hstack", "hypot", "i0", "igamma", "igammac", "iinfo", "imag",
+    "index_add", "index_copy", "index_fill", "index_put", "index_reduce", "index_select", "inf",
+    "inference_mode", "initial_seed", "inner", "instance_norm", "int", "int16", "int32", "int64",
+    "int8", "inverse", "is_anomaly_enabled", "is_autocast_enabled", "is_complex", "is_conj",
     "is_floating_point", "is_grad_enabled", "is_neg", "is_nonzero", "is_tensor", "isclose",
     "isfinite", "isin", "isinf", "isnan", "isneginf", "isposinf", "isreal", "istft", "jacfwd",
     "jacrev", "jagged", "jit", "jvp", "kaiser_window", "kron", "kthvalue", "layer_norm", "layout",
@@ -226,29 +242,30 @@ __all__ = [
     "mul", "multinomial", "multiply", "mv", "mvlgamma", "nan", "nan_to_num", "nanmean", "nanmedian",
     "nanquantile", "nansum", "narrow", "narrow_copy", "ne", "neg", "negative", "nested", "newaxis",
     "nextafter", "nn", "no_grad", "nonzero", "nonzero_static", "norm", "normal", "not_equal",
-    "numel", "ones", "ones_like", "outer", "pairwise_distance", "pdist", "permute", "permute_copy",
-    "pi", "pinverse", "pixel_shuffle", "pixel_unshuffle", "poisson", "polar", "polygamma",
-    "positive", "pow", "prelu", "preserve_format", "prod", "promote_types", "put", "qr", "quantile",
-    "rad2deg", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "random",
-    "randperm", "ravel", "real", "reciprocal", "release", "relu", "relu_", "remainder", "renorm",
-    "repeat_interleave", "reshape", "resize_as_", "resolve_conj", "resolve_neg", "result_type",
-    "return_types", "rms_norm", "rnn_relu", "rnn_relu_cell", "rnn_tanh", "rnn_tanh_cell", "roll",
-    "rot90", "round", "row_stack", "rrelu", "rrelu_", "rsqrt", "rsub", "rules", "save",
-    "scalar_tensor", "scan", "scatter", "scatter_add", "scatter_reduce", "searchsorted", "seed",
-    "select", "select_copy", "select_scatter", "selu", "selu_", "serialization",
-    "set_default_device", "set_default_dtype", "set_grad_enabled", "set_printoptions",
-    "set_rng_state", "sgn", "short", "sigmoid", "sign", "signbit", "sin", "sinc", "sinh",
-    "slice_copy", "slice_scatter", "slogdet", "softmax", "sort", "special", "split", "split_copy",
-    "split_with_sizes", "split_with_sizes_copy", "sqrt", "square", "squeeze", "squeeze_copy",
-    "stack", "stack_module_state", "std", "std_mean", "stft", "strided", "sub", "subtract", "sum",
-    "svd", "swapaxes", "swapdims", "t", "t_copy", "take", "take_along_dim", "tan", "tanh", "tensor",
-    "tensor_split", "tensordot", "testing", "threshold", "threshold_", "tile", "topk", "trace",
-    "transpose", "transpose_copy", "trapezoid", "trapz", "triangular_solve", "tril", "tril_indices",
-    "triu", "triu_indices", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unbind",
-    "unbind_copy", "unflatten", "unfold_copy", "unique", "unique_consecutive", "unravel_index",
-    "unsqueeze", "unsqueeze_copy", "utils", "vander", "var", "var_mean", "vdot", "view_as_complex",
-    "view_as_complex_copy", "view_as_real", "view_as_real_copy", "view_copy", "vjp", "vmap",
-    "vsplit", "vstack", "where", "while_loop", "xlogy", "zero_", "zeros", "zeros_like",
+    "numel", "ones", "ones_like", "outer", "pairwise_distance", "pca_lowrank", "pdist", "permute",
+    "permute_copy", "pi", "pinverse", "pixel_shuffle", "pixel_unshuffle", "poisson", "polar",
+    "polygamma", "positive", "pow", "prelu", "preserve_format", "prod", "promote_types", "put",
+    "qr", "quantile", "rad2deg", "rand", "rand_like", "randint", "randint_like", "randn",
+    "randn_like", "random", "randperm", "ravel", "real", "reciprocal", "release", "relu", "relu_",
+    "remainder", "renorm", "repeat_interleave", "reshape", "resize_as_", "resolve_conj",
+    "resolve_neg", "result_type", "return_types", "rms_norm", "rnn_relu", "rnn_relu_cell",
+    "rnn_tanh", "rnn_tanh_cell", "roll", "rot90", "round", "row_stack", "rrelu", "rrelu_", "rsqrt",
+    "rsub", "rules", "save", "scalar_tensor", "scan", "scatter", "scatter_add", "scatter_reduce",
+    "searchsorted", "seed", "segment_reduce", "select", "select_copy", "select_scatter", "selu",
+    "selu_", "serialization", "set_default_device", "set_default_dtype", "set_grad_enabled",
+    "set_printoptions", "set_rng_state", "sgn", "short", "sigmoid", "sign", "signbit", "sin",
+    "sinc", "sinh", "slice_copy", "slice_scatter", "slogdet", "softmax", "sort", "special", "split",
+    "split_copy", "split_with_sizes", "split_with_sizes_copy", "sqrt", "square", "squeeze",
+    "squeeze_copy", "stack", "stack_module_state", "std", "std_mean", "stft", "strided", "sub",
+    "subtract", "sum", "svd", "svd_lowrank", "swapaxes", "swapdims", "t", "t_copy", "take",
+    "take_along_dim", "tan", "tanh", "tensor", "tensor_split", "tensordot", "testing", "threshold",
+    "threshold_", "tile", "topk", "trace", "transpose", "transpose_copy", "trapezoid", "trapz",
+    "triangular_solve", "tril", "tril_indices", "triu", "triu_indices", "true_divide", "trunc",
+    "uint16", "uint32", "uint64", "uint8", "unbind", "unbind_copy", "unflatten", "unfold_copy",
+    "unique", "unique_consecutive", "unravel_index", "unsqueeze", "unsqueeze_copy", "utils",
+    "vander", "var", "var_mean", "vdot", "view_as_complex", "view_as_complex_copy", "view_as_real",
+    "view_as_real_copy", "view_copy", "vjp", "vmap", "vsplit", "vstack", "where", "while_loop",
+    "xlogy", "zero_", "zeros", "zeros_like",
 ]  # fmt: skip
 
 #: PyTorch has these methods as functions too.
@@ -269,4 +286,8 @@ rules = _loading.load()
 _publish([
     _sys.modules[__name__], nn.functional, linalg, fft, special, func, nested, autograd, extend,
     return_types, serialization,
+])  # fmt: skip
+_explain_missing([
+    _sys.modules[__name__], nn, nn.functional, nn.init, nn.utils, linalg, special, func, autograd,
+    cuda, amp, utils,
 ])  # fmt: skip

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jtransforms.core.checks import raise_late_faults
 from jtransforms.tensors import devices
 
 __all__ = ["device_count", "is_available", "synchronize"]
@@ -30,3 +31,4 @@ def synchronize(device: Any = None) -> None:
     for array in jax.live_arrays(None if target is None else target.platform):
         if not array.is_deleted() and (target is None or target in array.devices()):
             array.block_until_ready()
+    raise_late_faults()

@@ -15,13 +15,14 @@ from jtransforms.ops.linalg.spectral import EigenResult, SVDResult
 from jtransforms.ops.linalg.top_level import TriangularSolveResult, USVResult
 from jtransforms.ops.pointwise.rounding import Frexp
 from jtransforms.ops.reductions.extrema import MinMax
-from jtransforms.ops.reductions.statistics import Histogram
+from jtransforms.ops.reductions.statistics import Histogram, HistogramDD
 
 __all__ = [
     "CholeskyResult",
     "EigenResult",
     "Frexp",
     "Histogram",
+    "HistogramDD",
     "InverseResult",
     "LUFactorExResult",
     "LUFactorResult",

@@ -7,7 +7,7 @@ from typing import Any
 
 from jtransforms.core.batching import Pair
 from jtransforms.core.primitive import Primitive
-from jtransforms.ops.nn import embedding, normalization
+from jtransforms.ops.nn import attention_cudnn, embedding, normalization
 
 from . import families
 from .helpers import batch_rule, reshape_dim_into, reshape_dim_outof
@@ -25,6 +25,7 @@ families.leading_bdims(normalization.layer_norm_p, normalization.rms_norm_p, emb
 for _op in (normalization.group_norm_p, normalization.fixed_norm_p):
     _op.batch_rule = functools.partial(_samples, _op)
 
+families.variadic_bdims(attention_cudnn.cudnn_p, attention_cudnn.backward_p)
 families.pointwise(embedding.scale_gradient_p)
 
 

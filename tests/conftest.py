@@ -22,6 +22,8 @@ def _share_compilations(config):
 
 
 def pytest_configure(config):
+    # By default, the first process to use a GPU takes three quarters of its memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     _share_compilations(config)
     if device := config.getoption("--device"):
         jax.config.update("jax_platforms", {"gpu": "cuda,cpu"}.get(device, device))

@@ -361,10 +361,10 @@ TRANSFORMS = {
 CHECKS = ("value", *TRANSFORMS, "32-bit", "errors")
 
 
-def _samples(op, dtype, count, rng):
+def samples_of(op, dtype, count, rng, among=400):
     if not op.supports_dtype(dtype, "cpu"):
         return []
-    pool = list(itertools.islice(op.sample_inputs("cpu", dtype), 400))
+    pool = list(itertools.islice(op.sample_inputs("cpu", dtype), among))
     return rng.sample(pool, min(len(pool), count))
 
 
@@ -373,12 +373,12 @@ def _trials(op, count, rng):
     dtypes = [torch.float64, torch.int64, torch.bool, torch.complex128]
     dtypes = [dtype for dtype in dtypes if op.supports_dtype(dtype, "cpu")]
     for dtype in dtypes:
-        for sample in _samples(op, dtype, count if dtype is dtypes[0] else 1, rng):
+        for sample in samples_of(op, dtype, count if dtype is dtypes[0] else 1, rng):
             yield "value", check_value, sample
             if dtype is dtypes[0] or dtype.is_complex:
                 yield from ((name, check, sample) for name, check in TRANSFORMS.items())
     narrow = torch.float32 if op.supports_dtype(torch.float32, "cpu") else torch.int64
-    yield from (("32-bit", check_value, sample) for sample in _samples(op, narrow, 1, rng))
+    yield from (("32-bit", check_value, sample) for sample in samples_of(op, narrow, 1, rng))
     for error in op.error_inputs("cpu") if op.error_inputs_func else ():
         if "out" not in error.sample_input.kwargs:
             yield "errors", check_error, error.sample_input

@@ -67,6 +67,10 @@ int32 = dtype("int32", INTEGRAL)
 int64 = dtype("int64", INTEGRAL)
 float16 = dtype("float16", FLOATING)
 bfloat16 = dtype("bfloat16", FLOATING)
+float8_e4m3fn = dtype("float8_e4m3fn", FLOATING)
+float8_e4m3fnuz = dtype("float8_e4m3fnuz", FLOATING)
+float8_e5m2 = dtype("float8_e5m2", FLOATING)
+float8_e5m2fnuz = dtype("float8_e5m2fnuz", FLOATING)
 float32 = dtype("float32", FLOATING)
 float64 = dtype("float64", FLOATING)
 complex64 = dtype("complex64", COMPLEX)
@@ -124,8 +128,10 @@ def get_default_dtype() -> DType:
 
 def set_default_dtype(d: DType) -> None:
     """Set the type that Python floats become."""
-    if not canonical(d).is_floating_point:
-        raise TypeError(f"set_default_dtype: only floating-point types can be the default, got {d}")
+    if not canonical(d).is_floating_point or is_float8(canonical(d)):
+        raise TypeError(
+            f"set_default_dtype: expected a floating-point type of 16 bits or more, got {d}"
+        )
     _Default.dtype = canonical(d)
 
 
@@ -150,8 +156,26 @@ def category_of(number: object) -> int:
 
 
 def opmath(storage_type: DType) -> DType:
-    """Return the type to compute in: float32 for the 16-bit floats."""
-    return float32 if storage_type is float16 or storage_type is bfloat16 else storage_type
+    """Return the type to compute in: float32 for the narrower floats."""
+    return float32 if storage_type.itemsize < 4 and storage_type.is_floating_point else storage_type
+
+
+def is_float8(candidate: DType) -> builtins.bool:
+    """Return whether a type is one of the 8-bit floats."""
+    return candidate.itemsize == 1 and candidate.is_floating_point
+
+
+def bits_of(stored: DType) -> np.dtype[Any] | None:
+    """Return the unsigned type that carries a float which NumPy has no name for, and else `None`."""
+    is_foreign = stored is bfloat16 or is_float8(stored)
+    return np.dtype(f"uint{8 * stored.itemsize}") if is_foreign else None
+
+
+def saturated(xp: Any, array: Any, target: np.dtype[Any]) -> Any:
+    """Prepare NumPy's or JAX's array for a cast. In PyTorch, `float8_e4m3fn` overflows to its largest."""
+    if target != float8_e4m3fn.dtype or array.dtype == target:
+        return array
+    return xp.clip(array.astype(np.float32), -448, 448)
 
 
 def working_type(numpy_dtype: np.dtype[Any]) -> np.dtype[Any]:

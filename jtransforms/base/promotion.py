@@ -31,6 +31,10 @@ def promote_types(type1: DType, type2: DType) -> DType:
     """Return the narrowest type that is of no lower kind or width than either."""
     if type1 is type2:
         return type1
+    if dtypes.is_float8(type1) or dtypes.is_float8(type2):
+        raise RuntimeError(
+            f"float8 types do not promote, got {type1} and {type2}; cast one of them"
+        )
     low, high = (type1, type2) if type1.category <= type2.category else (type2, type1)
     if low.category != high.category:
         return dtypes.complex128 if high.is_complex and low is dtypes.float64 else high

@@ -6,6 +6,7 @@ message. Under a trace that is not ours there is nowhere to put one, and JAX's r
 
 from __future__ import annotations
 
+import collections
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jtransforms.base.types import Value
-from jtransforms.core import provenance
+from jtransforms.core import frames, provenance
 from jtransforms.core.batching import is_batched
 from jtransforms.core.primitive import Primitive, innermost
 from jtransforms.core.state import state
@@ -65,7 +66,10 @@ def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], me
         judge = Primitive("check", lambda x, taken: (x, is_bad(x) & taken), differentiable=False)
         array, bad = map(innermost, judge(value, state.condition.taken))
     if provenance.is_constant(array) and not _is_split(array):
-        host = np.asarray(provenance.evaluate(array))
+        array = provenance.evaluate(array)
+        if state.may_raise_late and error is IndexError and bad is None and _is_awaited(array):
+            return _check_late(array, is_bad, _code(error, message))
+        host = np.asarray(array)
         bad = is_bad(host) if bad is None else np.asarray(provenance.evaluate(bad))
         if bad.any():
             raise error(message.replace("{}", str(host[bad][0])))
@@ -87,9 +91,47 @@ def check(value: Value, is_bad: Callable[[Any], Any], error: type[Exception], me
             return
         with x64():
             array = jax.lax.stop_gradient(array)
-            bad = is_bad(array) if bad is None else bad
-            code = jnp.where(bad.any(), _code(error, message), 0)
-            record_fault(jnp.stack([code, _first_bad(array, bad).real.astype(jnp.int64)]))
+            record_fault(
+                _fault(array, is_bad(array) if bad is None else bad, _code(error, message))
+            )
+
+
+def _fault(array: jax.Array, bad: jax.Array, code: Any) -> jax.Array:
+    return jnp.stack([jnp.where(bad.any(), code, 0), _first_bad(array, bad).real.astype(jnp.int64)])
+
+
+_fault_kernel = Compiled(_fault)
+#: The faults of eager reads that a GPU has yet to compute, each with the user's line.
+_late: collections.deque[tuple[jax.Array, str]] = collections.deque()
+
+
+def _is_awaited(array: Any) -> bool:
+    is_remote = isinstance(array, jax.Array) and next(iter(array.devices())).platform != "cpu"
+    return is_remote and not array.is_ready()
+
+
+def _check_late(array: jax.Array, is_bad: Callable[[Any], Any], code: int) -> None:
+    raise_late_faults(waits=False)
+    if array.size:
+        with jax.core.eval_context(), x64():
+            fault = _fault_kernel(array, is_bad(array), code)
+        fault.copy_to_host_async()
+        _late.append((fault, frames.user_line()))
+
+
+def raise_late_faults(waits: bool = True) -> None:
+    """Raise the first error among the checks that did not wait for the device."""
+    while _late:
+        with _lock:
+            if not _late or not (waits or _late[0][0].is_ready()):
+                return
+            fault, line = _late.popleft()
+        try:
+            raise_fault(fault)
+        except IndexError as error:
+            _late.clear()
+            error.add_note(f"It was the call at {line}, which did not wait for the GPU.")
+            raise
 
 
 #: Where a value holds the number for a check's message, this says that the check has passed.
@@ -160,6 +202,7 @@ def to_host(value: Value, action: str, way_out: str) -> np.ndarray[Any, Any]:
 def to_array(value: Value, action: str, way_out: str) -> Value:
     """Return a value's contents, without their history, or explain why `action` cannot have them."""
     if is_known(value):
+        raise_late_faults()
         return provenance.evaluate(innermost(value))
     unknown = f"{action} depends on the contents of a tensor of shape {value.shape}"
     if is_batched(value):

@@ -14,7 +14,7 @@ from jax.extend.core import find_top_trace, set_current_trace
 from jtransforms.base import dtypes
 from jtransforms.base.atomic import lock
 from jtransforms.base.types import Value
-from jtransforms.xla.tracing import x64_mode
+from jtransforms.xla.tracing import is_jit_disabled, x64_mode
 
 _serials = itertools.count(1)
 
@@ -95,10 +95,14 @@ class State(threading.local):
     condition: Condition | None = None
     #: The `autocast.Casting` that is in force, if any.
     autocast: Any = None
+    #: Under `detect_anomaly`, the `anomalies.Detector`.
+    detector: Any = None
     #: The `jax.Device` that `set_default_device` chose, if any.
     default_device: Any = None
     #: Where there are several devices, the operator that is running. See `dispatch.placing`.
     operator: Any = None
+    #: Whether that one only reads, so that an error about an index need not wait for a GPU.
+    may_raise_late = False
     #: While `make_fx` traces, it is told of each operator, kernel and check.
     recorder: Any = None
     #: While `jit` traces, how each value that depends on its inputs was made. See `provenance`.
@@ -127,6 +131,11 @@ def end_levels(depth: int) -> None:
     state.levels = state.levels[:depth]
 
 
+def is_stepping() -> bool:
+    """Return whether the user is debugging, and wants functions, loops and branches run as Python."""
+    return state.detector is not None or is_jit_disabled()
+
+
 def settings() -> tuple[Any, ...]:
     """Return the modes of this thread that a trace depends on."""
     return (
@@ -134,6 +143,7 @@ def settings() -> tuple[Any, ...]:
         state.grad_floor > 0,
         state.autocast,
         state.default_device,
+        is_stepping(),
         x64_mode.value,
         dtypes.default.dtype,
         jax.default_matmul_precision.value,

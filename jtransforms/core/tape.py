@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeAlias
 from jtransforms.base.types import Spec, Value
 from jtransforms.core import donation
 from jtransforms.core.derivatives import Pullback
+from jtransforms.core.state import state
 from jtransforms.core.values import accumulate
 
 #: `backward(saved, cotangents)` gives a cotangent for each input, with `None` for zero.
@@ -27,7 +28,16 @@ class Node:
     `backward` for later calls and swaps the saved values.
     """
 
-    __slots__ = ("backward", "hooks", "inputs", "output_count", "saved", "serial", "sources")
+    __slots__ = (
+        "backward",
+        "hooks",
+        "inputs",
+        "origin",
+        "output_count",
+        "saved",
+        "serial",
+        "sources",
+    )
 
     def __init__(
         self,
@@ -42,6 +52,8 @@ class Node:
         self.inputs = inputs
         self.output_count = output_count
         self.serial = next(_serials)
+        #: Under `detect_anomaly`, the operator and the line that recorded it.
+        self.origin: str | None = state.detector and state.detector.place()
         #: The history of each saved value: an edge, or the position of one of the node's own outputs.
         #: `None` if that is not known, as for the residuals of JAX code.
         self.sources = sources
@@ -152,6 +164,8 @@ def walk(
                 spare[first[0]] = cotangents[0]
         else:
             cotangents = backward(saved, given)
+        if state.detector is not None:
+            state.detector.check_step(node.origin, cotangents)
         for edge, cotangent in zip(node.inputs, cotangents, strict=False):
             send(edge, cotangent)
     return pending

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtransforms.base.dtypes import working_type
+from jtransforms.base.dtypes import is_inexact, saturated, working_type
 from jtransforms.base.types import Shape, Value
 from jtransforms.core.primitive import Primitive, primitive
 
@@ -24,11 +24,13 @@ def cast_array(x: Any, dtype: Any) -> jax.Array:
         x = jnp.real(x)
     if target.kind == "b":
         return jnp.asarray(x).astype(target)
+    if target.itemsize == 1 and is_inexact(target):
+        x = saturated(jnp, jnp.asarray(x), target)
     return jax.lax.convert_element_type(x, target)
 
 
 def widened(x: jax.Array) -> jax.Array:
-    """Inside a kernel, convert 16-bit floats to float32, for computing."""
+    """Inside a kernel, convert narrower floats to float32, for computing."""
     return x.astype(working_type(x.dtype))
 
 

@@ -58,7 +58,7 @@ class Pointwise(Primitive):
             wide = dtypes.working_type(dtype) if widen else dtype
             promoted = [x if x is None else cast_array(x, wide) for x in operands[masks:]]
             result: jax.Array = function(*operands[:masks], *promoted, **static)
-            return result.astype(dtype) if result.dtype == wide else result
+            return cast_array(result, dtype) if result.dtype == wide else result
 
         super().__init__(name, kernel, **traits)
         self.promotion = promotion

@@ -119,6 +119,8 @@ def _entry_point(op: Operator) -> Callable[..., Any]:
                     args, kwargs = without_symbols(op.signature, op.tags, args, kwargs)
                     if is_watched() and not any(map(callable, (*args, *kwargs.values()))):
                         return unwatched(functools.partial(call, *args, **kwargs))
+                if state.detector is not None and state.detector.running is None:
+                    return state.detector.run(op, args, kwargs)
                 if is_placed and has_many_places() and state.operator is None:
                     return placed_call(op, call, args, kwargs)
                 if state.autocast is not None:

@@ -10,7 +10,7 @@ from jax.sharding import SingleDeviceSharding
 
 from jtransforms.base import dtypes
 from jtransforms.core.primitive import is_concrete
-from jtransforms.core.state import state
+from jtransforms.core.state import is_stepping, state
 from jtransforms.tensors import access, devices, trees
 from jtransforms.tensors.devices import Home
 from jtransforms.tensors.storage import Storage
@@ -87,11 +87,11 @@ def placed_call(op: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, 
         kwargs = {name: _brought(x, device, kept) for name, x in kwargs.items()}
     is_elsewhere = device is not None and is_eager and device != jax_default()
     try:
-        state.operator = op
+        state.operator, state.may_raise_late = op, is_eager and not written and not is_stepping()
         with jax.default_device(device if is_elsewhere else jax.default_device.value):
             result = call(*args, **kwargs)
     finally:
-        state.operator = None
+        state.operator, state.may_raise_late = None, False
     for tensor in trees.dense_tensors(result) if home is not None else ():
         if (storage := access.locate(tensor)) in storages or storage.traced_home is not None:
             continue

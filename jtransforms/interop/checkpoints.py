@@ -40,7 +40,15 @@ _HARMLESS = {
     "jtransforms": "Generator Size device",
     "jtransforms.serialization": "rebuild_storage rebuild_tensor",
 }
-_SAFETENSORS = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
+_SAFETENSORS = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}"
     for kind in ("float", "int", "uint")
     for bits in (8, 16, 32, 64)

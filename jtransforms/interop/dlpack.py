@@ -70,7 +70,7 @@ def _dlpack_device(input: Tensor) -> tuple[int, int]:
 def _borrowed(source: Any) -> Any:
     """Return the source's own memory as an array of NumPy or JAX, with its exact type."""
     if source.__dlpack_device__()[0] == _CPU:
-        # NumPy takes any strides, and read-only buffers. It lacks bfloat16.
+        # NumPy takes any strides, and read-only buffers. It lacks bfloat16 and float8.
         with contextlib.suppress(BufferError, RuntimeError):
             return np.from_dlpack(source)
     with x64(), jax.core.eval_context():  # JAX takes no strides with gaps

@@ -50,8 +50,8 @@ def rebuild_storage(
     """Return a tensor that shows a whole new storage, and the type that it was saved with."""
     _check_version(version)
     saved = _named(dtype)
-    if saved is dtypes.bfloat16:
-        data = data.astype(np.uint16).view(saved.dtype)
+    if (bits := dtypes.bits_of(saved)) is not None:
+        data = data.astype(bits).view(saved.dtype)
     return wrap(convert.from_host(data, saved), tuple(stride)), dtype
 
 
@@ -82,8 +82,8 @@ def rebuild_tensor(
 def _reduce_storage(storage: Storage) -> tuple[Any, ...]:
     layout = storage.layout
     data = checks.to_host(access.read(handle(storage, layout)), "Pickling", _WAY_OUT)
-    if layout.dtype is dtypes.bfloat16:  # NumPy has no name for it
-        data = data.view(np.uint16)
+    if (bits := dtypes.bits_of(layout.dtype)) is not None:
+        data = data.view(bits)
     return rebuild_storage, (FORMAT_VERSION, layout.dtype.name, data, layout.strides)
 
 

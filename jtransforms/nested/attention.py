@@ -84,7 +84,7 @@ def _by_blocks(
     q = q * (1 / math.sqrt(max(q.size(-1), 1)) if call["scale"] is None else call["scale"])
     places = [table for x in (query, key) for table in (x._rows.starts(), x._rows.sizes())]
     seeds = [randint(2**31 - 1, (*x.shape[:-1], 1)) for x in (q, k)] if rate else []
-    static = {"term": Running(Weights(float(rate))), "causal": bool(call["is_causal"])}
+    static = {"term": Running(Weights(float(rate), dtype.dtype)), "causal": bool(call["is_causal"])}
     mixed, total, _ = apply_many(block_pairs_p, *places, q, k, v, *seeds, **static)
     # A query that has no key to attend to gets zeros, as for dense tensors.
     result = mixed / where(total == 0, 1, total)

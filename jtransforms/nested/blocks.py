@@ -8,8 +8,9 @@ as a static argument, is closed under both modes, to any order.
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +22,11 @@ from jtransforms.nested.terms import KEYS, QUERIES, Pulled, Pushed, Running, Ter
 
 #: The starts and the lengths of the queries, then those of the keys, come before the arrays.
 TABLES = 4
+#: How many scores one step computes on a GPU.
+_SCORES_AT_ONCE = 2**24
 
 
-@dataclass(frozen=True)
-class _Block:
+class _Block(NamedTuple):
     """Some rows of one sequence, within a window that lies inside the buffer."""
 
     first: jax.Array
@@ -52,16 +54,30 @@ class _Block:
             x, block, self.first, axis, allow_negative_indices=False
         )
 
+    def scatter(self, x: jax.Array, blocks: jax.Array, adds: bool) -> jax.Array:
+        """Like `store`, for a block from each of several lanes."""
+        rows = self.first[:, None] + jnp.arange(self.inside.shape[1])
+        target = x.at[..., jnp.where(self.inside, rows, x.shape[-2]), :]
+        return (target.add if adds else target.set)(jnp.moveaxis(blocks, 0, -3), mode="drop")
 
-def _block_size(capacity: int, count: int) -> int:
-    """Return a size near the average length, since each sequence fills whole blocks."""
-    average = capacity / max(count, 1)
-    return min(capacity, next((size for size in (8, 16, 32) if average <= size), 64))
+
+def plan(capacities: Sequence[int], count: int, heads: int) -> tuple[int, list[int]]:
+    """Return how many sequences run side by side, and the rows in a block of queries and of keys.
+
+    A size is near the average length, since each sequence fills whole blocks. A CPU is quickest with one
+    small block in its cache, and a GPU with few steps.
+    """
+    is_cpu = jax.default_backend() == "cpu"
+    choices = (8, 16, 32, 64) if is_cpu else (16, 32, 64, 128, 256)
+    sizes = [min(n, next((x for x in choices if n <= x * count), choices[-1])) for n in capacities]
+    lanes = 1 if is_cpu else _SCORES_AT_ONCE // max(heads * math.prod(sizes), 1)
+    return max(min(lanes, count), 1), sizes
 
 
 def _sum_pairs(term: Term, causal: bool, tables: Any, arrays: Any) -> tuple[jax.Array, ...]:
     capacities = [arrays[term.inputs.index(side)].shape[-2] for side in (QUERIES, KEYS)]
-    sizes = [_block_size(capacity, len(tables[0])) for capacity in capacities]
+    count = len(tables[0])
+    lanes, sizes = plan(capacities, count, math.prod(arrays[0].shape[:-2]))
     inputs = list(zip(arrays, term.inputs, strict=True))
     one_row = (jax.ShapeDtypeStruct((*x.shape[:-2], 1, x.shape[-1]), x.dtype) for x in arrays)
     specs = jax.eval_shape(term, jax.ShapeDtypeStruct((1, 1), bool), *one_row)
@@ -69,13 +85,16 @@ def _sum_pairs(term: Term, causal: bool, tables: Any, arrays: Any) -> tuple[jax.
         jnp.full((*spec.shape[:-2], capacities[side], spec.shape[-1]), start, spec.dtype)
         for spec, side, start in zip(specs, term.outputs, term.starts(), strict=True)
     )
-    if 0 in (*capacities, len(tables[0])):
+    if 0 in (*capacities, count):
         return totals
     query_starts, query_lengths, key_starts, key_lengths = tables
 
-    def step(state: Any) -> Any:
-        (sequence, row, column), totals = state
+    def pair(place: Any, totals: Any) -> Any:
+        """Return a lane's next place, the block of each output, and that block's new values."""
+        sequence, row, column = place
         query_length, key_length = query_lengths[sequence], key_lengths[sequence]
+        if lanes > 1:  # one that has finished waits for the others
+            query_length, key_length = (x * (sequence < count) for x in (query_length, key_length))
         blocks = (
             _Block.at(row, sizes[0], query_starts[sequence], query_length, capacities[0]),
             _Block.at(column, sizes[1], key_starts[sequence], key_length, capacities[1]),
@@ -84,18 +103,32 @@ def _sum_pairs(term: Term, causal: bool, tables: Any, arrays: Any) -> tuple[jax.
         if causal:
             allowed &= blocks[0].positions[:, None] >= blocks[1].positions
             key_length = jnp.minimum(key_length, (row + 1) * sizes[0])
-        outputs = [(total, blocks[side]) for total, side in zip(totals, term.outputs, strict=True)]
-        earlier = [block.window(total) for total, block in outputs]
+        targets = [blocks[side] for side in term.outputs]
+        earlier = [block.window(total) for block, total in zip(targets, totals, strict=True)]
+        earlier = list(map(jnp.zeros_like, earlier)) if adds else earlier
         later = term.advance(earlier, allowed, *(blocks[side].load(x) for x, side in inputs))
-        totals = tuple(block.store(x, new) for (x, block), new in zip(outputs, later, strict=True))
         ends_row = (column + 1) * sizes[1] >= key_length
         ends_sequence = ends_row & ((row + 1) * sizes[0] >= query_length)
-        row = jnp.where(ends_sequence, 0, row + ends_row)
-        return (sequence + ends_sequence, row, jnp.where(ends_row, 0, column + 1)), totals
+        row, column = (
+            jnp.where(ends_sequence, 0, row + ends_row),
+            jnp.where(ends_row, 0, column + 1),
+        )
+        return (
+            (sequence + lanes * ends_sequence.astype(sequence.dtype), row, column),
+            targets,
+            later,
+        )
 
-    origin = (jnp.zeros((), query_starts.dtype),) * 3
-    is_unfinished = lambda state: state[0][0] < len(query_starts)
-    return jax.lax.while_loop(is_unfinished, step, (origin, totals))[1]
+    def step(state: Any) -> Any:
+        place, targets, later = (pair if lanes == 1 else jax.vmap(pair, (0, None)))(*state)
+        store = _Block.store if lanes == 1 else functools.partial(_Block.scatter, adds=adds)
+        return place, tuple(map(store, targets, state[1], later))
+
+    # Lanes may share rows, as when keys are broadcast, so each gives only what it adds.
+    adds = lanes > 1 and not isinstance(term, Running)
+    first = jnp.arange(lanes, dtype=query_starts.dtype).squeeze()
+    origin = first, jnp.zeros_like(first), jnp.zeros_like(first)
+    return jax.lax.while_loop(lambda state: state[0][0].min() < count, step, (origin, totals))[1]
 
 
 def _pull(run: Any, term: Term, arrays: Any, outputs: Any, cotangents: Any, wanted: Mask) -> Any:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,11 +47,6 @@ class Term:
         return [total + part for total, part in zip(totals, self(allowed, *blocks), strict=True)]
 
 
-def _scores(allowed: jax.Array, query: jax.Array, key: jax.Array) -> jax.Array:
-    products = jnp.einsum("...qe,...ke->...qk", query, key, precision=precision())
-    return jnp.where(allowed, products, -jnp.inf)
-
-
 def _hashed(x: jax.Array) -> jax.Array:
     """Scramble 32 bits, by shifts and odd multipliers."""
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
@@ -63,6 +59,8 @@ class Weights(Term):
     """The numerator and the denominator of the softmax's average of the values."""
 
     dropout: float
+    #: The type of the tensors, before they were widened.
+    stored: Any
 
     @property
     def inputs(self) -> Sides:
@@ -77,7 +75,12 @@ class Weights(Term):
     def __call__(self, allowed: jax.Array, *blocks: jax.Array) -> Blocks:
         """Take what `inputs` lists."""
         query, key, *rest, peak = blocks
-        return self.average(_scores(allowed, query, key) - peak, *rest)
+        return self.average(self.scores(allowed, query, key) - peak, *rest)
+
+    def scores(self, allowed: jax.Array, query: jax.Array, key: jax.Array) -> jax.Array:
+        """Return the masked products."""
+        products = jnp.einsum("...qe,...ke->...qk", query, key, precision=precision(self.stored))
+        return jnp.where(allowed, products, -jnp.inf)
 
     def average(self, scores: jax.Array, value: jax.Array, *seeds: jax.Array) -> Blocks:
         """Compute the term from scores that are at most 0."""
@@ -86,7 +89,9 @@ class Weights(Term):
             rows, columns = (seed.astype(jnp.uint32) for seed in seeds)
             threshold = jnp.uint32(min(int(self.dropout * 2**32), 2**32 - 1))
             kept = jnp.where(_hashed(_hashed(rows) + columns.mT) >= threshold, weights, 0)
-        return jnp.matmul(kept, value, precision=precision()), weights.sum(-1, keepdims=True)
+        return jnp.matmul(kept, value, precision=precision(self.stored)), weights.sum(
+            -1, keepdims=True
+        )
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,7 @@ class Running(Term):
     def advance(self, totals: Blocks, allowed: jax.Array, *blocks: jax.Array) -> Blocks:
         """Rescale the totals to the new peaks, and add the pair."""
         (mixed, total, old), (query, key, *rest) = totals, blocks
-        scores = _scores(allowed, query, key)
+        scores = self.weights.scores(allowed, query, key)
         peak = jnp.maximum(old, scores.max(-1, keepdims=True))
         more, heavier = self.weights.average(scores - peak, *rest)
         decay = jnp.exp(old - peak)

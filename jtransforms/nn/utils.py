@@ -1,18 +1,21 @@
-"""The helpers of `torch.nn.utils` that need neither modules nor stored gradients."""
+"""The helpers of `torch.nn.utils` that need no modules."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
+from typing import cast
 
+from jtransforms.core.grad_mode import no_grad
 from jtransforms.ops.arranging.joining import cat, stack
 from jtransforms.ops.basics.creation import zeros
 from jtransforms.ops.spatial.padding import pad
+from jtransforms.tensors.convert import as_argument
 from jtransforms.tensors.tensor import Tensor
 
 __all__ = [
-    "get_total_norm", "pad_sequence", "parameters_to_vector", "unpad_sequence",
-    "vector_to_parameters",
+    "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm",
+    "pad_sequence", "parameters_to_vector", "unpad_sequence", "vector_to_parameters",
 ]  # fmt: skip
 
 
@@ -45,6 +48,51 @@ def get_total_norm(
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"get_total_norm: the norm of order {norm_type} is non-finite")
     return total
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    listed = [parameters] if hasattr(parameters, "grad") else parameters
+    return [as_argument(x.grad) for x in cast(Iterable[Tensor], listed) if x.grad is not None]
+
+
+def _scale_down(gradients: list[Tensor], max_norm: float, total_norm: Tensor) -> None:
+    with no_grad():
+        factor = (max_norm / (total_norm + 1e-6)).clamp(max=1.0)
+        for gradient in gradients:
+            gradient.mul_(factor)
+
+
+def clip_grads_with_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    total_norm: Tensor,
+    foreach: bool | None = None,
+) -> None:
+    """Scale each `grad` in place by `max_norm / total_norm`, if that is below 1."""
+    _scale_down(_gradients(parameters), max_norm, total_norm)
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale each `grad` in place, so that their joint norm is at most `max_norm`. Return what it was."""
+    gradients = _gradients(parameters)
+    total = get_total_norm(gradients, norm_type, error_if_nonfinite)
+    _scale_down(gradients, max_norm, total)
+    return total
+
+
+def clip_grad_value_(
+    parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
+    """Clamp each `grad` in place, to at most `clip_value` in magnitude."""
+    with no_grad():
+        for gradient in _gradients(parameters):
+            gradient.clamp_(-clip_value, clip_value)
 
 
 def pad_sequence(

@@ -42,7 +42,8 @@ def _options_for(jaxpr: Any) -> dict[str, Any]:
 
 def _has_callbacks(jaxpr: Any) -> bool:
     return any(
-        "callback" in eqn.primitive.name or any(map(_has_callbacks, jaxprs_in_params(eqn.params)))
+        any(word in eqn.primitive.name for word in ("callback", "debug_print"))
+        or any(map(_has_callbacks, jaxprs_in_params(eqn.params)))
         for eqn in jaxpr.eqns
     )
 

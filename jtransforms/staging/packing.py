@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jtransforms.base.types import Value
 from jtransforms.core.autodiff import level_at
 from jtransforms.core.primitive import Wrapper, shed
-from jtransforms.core.state import state
+from jtransforms.core.state import is_stepping, state
 from jtransforms.core.tape import Edge, Leaf
 
 
@@ -97,4 +97,5 @@ def can_stage() -> bool:
         all(level.can_stage for level in state.levels)
         and state.recorder is None
         and state.condition is None
+        and not is_stepping()
     )

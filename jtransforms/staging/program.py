@@ -113,7 +113,8 @@ class Program:
         outer = state.recipes
         state.recipes = {} if assumes else outer
         try:
-            jax.make_jaxpr(enclosing)()
+            with jax.check_tracer_leaks(False):  # the region keeps tracers, to stand for inputs
+                jax.make_jaxpr(enclosing)()
         finally:
             state.recipes = outer
         self.answers = region.answers

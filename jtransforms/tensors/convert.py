@@ -16,6 +16,7 @@ from jtransforms.core import values
 from jtransforms.tensors.access import read
 from jtransforms.tensors.layout import dense_strides, memory_order
 from jtransforms.tensors.tensor import Tensor, wrap
+from jtransforms.xla.placement import has_many_places
 from jtransforms.xla.tracing import x64
 
 #: For other array types, functions that give a `Tensor`, or `NotImplemented` for anything else.
@@ -46,8 +47,14 @@ def from_host(array: np.ndarray[Any, Any], dtype: DType | None = None) -> jax.Ar
     if array.dtype.kind == "c" and dtype.category not in (dtypes.COMPLEX, dtypes.BOOLEAN):
         array = array.real
     with np.errstate(all="ignore"), jax.core.eval_context(), x64():
+        array = dtypes.saturated(np, array, dtype.dtype)
         placed: jax.Array = jax.device_put(np.array(array, dtype.dtype, order="C"))
-    return placed
+    # An index that has arrived is checked at once. PyTorch's copy to a GPU waits too.
+    return (
+        placed.block_until_ready()
+        if has_many_places() and dtype.category == dtypes.INTEGRAL
+        else placed
+    )
 
 
 def strides_of_host(array: np.ndarray[Any, Any]) -> Shape | None:

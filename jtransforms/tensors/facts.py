@@ -47,7 +47,7 @@ def observe_layouts(summary: Callable[..., Hashable], *layouts: Layout) -> Any:
     if not indices:
         return summary(*layouts)
     # An assumption outlives the trace, so it must not hold the traced indices.
-    bare = [x.but(shifts=tuple((None, stride) for _, stride in x.shifts)) for x in layouts]
+    bare = [x.but(shifts=tuple((None, s) for _, s in x.shifts), examples=()) for x in layouts]
 
     def placed_summary(*known: Any) -> Hashable:
         remaining = iter(known)

@@ -108,6 +108,8 @@ class Layout:
     #: If the strides are those of a tensor with gaps whose elements alone the storage holds, as
     #: for a differentiated slice: that tensor's shape and strides. `strided` is then false.
     spread: tuple[Shape, Shape] | None = None
+    #: For each entry of `mapped`, the layout of the argument as that level first showed it.
+    examples: tuple[Layout, ...] = ()
     #: True only if the strides are known to be the contiguous ones. It spares a check.
     plain: bool = field(default=False, init=False)
 
@@ -124,6 +126,7 @@ class Layout:
             self.neg,
             self.strided,
             self.spread,
+            self.examples,
         )
 
     def but(self, **changes: Any) -> Layout:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -9,7 +11,10 @@ import jax
 
 from jtransforms.base import dtypes
 from jtransforms.base.types import Shape, Value
-from jtransforms.core.primitive import Wrapper
+from jtransforms.core import frames
+from jtransforms.core.batching import VmapLevel
+from jtransforms.core.primitive import Wrapper, wrappers
+from jtransforms.core.rebatch import remove_batch
 from jtransforms.tensors import convert
 from jtransforms.tensors.access import read
 from jtransforms.tensors.layout import dense_layout
@@ -128,8 +133,25 @@ def pending_leaf(tensor: Tensor) -> tuple[Any, ...]:
     return (storage.leaf,) if type(storage) is _Pending else ()
 
 
+def _is_for_debugging() -> bool:
+    """Return whether `jax.debug` is taking a tensor apart. It only looks, so no level is lost."""
+    callers = itertools.islice(frames.stack(sys._getframe()), 6)
+    return any(frame.f_globals is jax.debug.print.__globals__ for frame in callers)
+
+
+def _as_shown(value: Value) -> Value:
+    """Return the array inside a value, with the outermost batch first."""
+    for wrapper in list(wrappers(value)):
+        level = wrapper.level
+        value = remove_batch(value, level, 0) if isinstance(level, VmapLevel) else value.value
+    return value
+
+
 def _flatten(tensor: Tensor) -> tuple[tuple[Any, ...], None]:
-    return pending_leaf(tensor) or (_leaf_of(tensor),), None
+    (leaf,) = pending_leaf(tensor) or (_leaf_of(tensor),)
+    if type(leaf) is LiveLeaf and _is_for_debugging():
+        return (_as_shown(leaf._value),), None
+    return (leaf,), None
 
 
 def _unflatten(_: None, children: Any) -> Tensor:

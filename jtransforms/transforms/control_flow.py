@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from jtransforms.base.shapes import wrap_dim
 from jtransforms.base.types import Value
@@ -12,6 +16,7 @@ from jtransforms.core.agreement import agreed
 from jtransforms.core.batching import is_batched
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.primitive import innermost, unshared
+from jtransforms.core.state import is_stepping
 from jtransforms.ops.arranging.joining import stack
 from jtransforms.ops.basics import creation
 from jtransforms.staging.bodies import GO, Values
@@ -22,6 +27,7 @@ from jtransforms.tensors.extents import Length
 from jtransforms.tensors.padded import PaddedTensor
 from jtransforms.tensors.tensor import wrap
 from jtransforms.transforms.function_shells import has_shell
+from jtransforms.xla.tracing import is_tracing
 
 
 def _predicate(name: str, predicate: Any) -> Value:
@@ -65,6 +71,10 @@ def _holds(name: str, predicate: Value) -> bool:
     action = f"{name}, whose body looks at contents in Python,"
     way_out = "Use jt.cond or jt.where in the body."
     return bool(checks.to_host(agreed(predicate, action, way_out), action, way_out))
+
+
+def _steps_in_python() -> bool:
+    return is_stepping() and not is_tracing()
 
 
 def _like(
@@ -169,14 +179,15 @@ def while_loop(
 
     carry: Values = dict(enumerate(start))
     carry[GO] = conditions.if_taken(test(carry))
-    try:
-        carry = loop("while_loop", Schedule(None), step, carry, {})[0]
-    except checks.Undecided:
+    if _steps_in_python():
+        while np.any(innermost(carry[GO])):
+            carry = step(carry, {})[0]
+    else:
+        with contextlib.suppress(checks.Undecided):
+            return tuple(_packed(structure, loop("while_loop", Schedule(None), step, carry, {})[0]))
         while _holds("while_loop", carry[GO]):
             carry = advance(carry)
-        carry = {key: unshared(value) for key, value in carry.items()}
-    result: tuple[Any, ...] = _packed(structure, carry)
-    return result
+    return tuple(_packed(structure, {key: unshared(value) for key, value in carry.items()}))
 
 
 def _unrolled(schedule: Schedule, step: Body, carry: Values, xs: Values) -> tuple[Values, Values]:
@@ -248,7 +259,10 @@ def scan(
     given: Values = dict(enumerate(_unpacked(sequences)[0]))
     schedule = Schedule(symbols.pinned(lengths.pop()), reverse, hoists=True)
     try:
-        final, ys = loop("scan", schedule, step, dict(enumerate(start)), given)
+        run = (
+            _unrolled if schedule.length and _steps_in_python() else functools.partial(loop, "scan")
+        )
+        final, ys = run(schedule, step, dict(enumerate(start)), given)
     except checks.Undecided:
         if not schedule.length:
             raise

@@ -8,7 +8,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jtransforms.xla import cpu, steps
 from jtransforms.xla.fingerprints import fingerprint
 from jtransforms.xla.placement import gathered, has_many_places
-from jtransforms.xla.sealing import Place, sealed, traced
-from jtransforms.xla.tracing import is_claimed, is_tracing, x64, x64_mode
+from jtransforms.xla.sealing import HALF_PRODUCTS, Place, sealed, traced
+from jtransforms.xla.tracing import is_claimed, is_jit_disabled, is_tracing, x64, x64_mode
 
 #: Each compiled kernel holds about a megabyte and several memory maps.
 MOST_KERNELS = 2048
@@ -32,8 +32,13 @@ DONATION_BYTES = 2**15
 _INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
-def precision() -> jax.lax.Precision | None:
-    """Return full precision, as PyTorch uses, unless the user chose one in JAX's configuration."""
+def precision(stored: Any = None) -> Any:
+    """Return full precision, as PyTorch uses, unless the user chose one in JAX's configuration.
+
+    For operands that were widened from the 16-bit type `stored`, return the mark of a half product.
+    """
+    if stored in HALF_PRODUCTS:
+        return HALF_PRODUCTS[stored]
     chosen = jax.config.values["jax_default_matmul_precision"]
     return jax.lax.Precision.HIGHEST if chosen is None else None
 
@@ -61,17 +66,21 @@ class _Ledger:
 _ledger = _Ledger()
 
 
-def _bounded_jit(function: Callable[..., Any], **options: Any) -> Any:
-    """Like `jax.jit`, but forgets its compilations once many newer ones have been made."""
+def _jit(function: Callable[..., Any], *, is_bounded: bool, **options: Any) -> Any:
+    """Like `jax.jit` in our own mode. If bounded, it forgets its compilations after many newer ones."""
 
     @functools.wraps(function)
-    def counted(*operands: Any) -> Any:
-        for evicted in _ledger.add(reference):
-            if (kernel := evicted()) is not None:
-                kernel.clear_cache()
-        return function(*operands)
+    def in_our_mode(*operands: Any) -> Any:
+        is_bypassed = is_jit_disabled()  # JAX has then called this as plain Python
+        with x64():
+            if is_bypassed:
+                return cast(Any, reference())(*operands)
+            for evicted in _ledger.add(reference) if is_bounded else ():
+                if (kernel := evicted()) is not None:
+                    kernel.clear_cache()
+            return function(*operands)
 
-    jitted = jax.jit(counted, **options)
+    jitted = jax.jit(in_our_mode, **options)
     reference = weakref.ref(jitted)
     return jitted
 
@@ -106,7 +115,7 @@ class Compiled:
         **options: Any,
     ) -> None:
         self._function = function
-        self._jit: Any = _bounded_jit if is_kernel else jax.jit
+        self._jit = functools.partial(_jit, is_bounded=is_kernel)
         self._donated = donated
         self._is_kernel = is_kernel
         self._device = device

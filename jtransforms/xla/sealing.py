@@ -40,6 +40,13 @@ sealed_p = jex.Primitive("jtransforms")
 sealed_p.multiple_results = True
 
 
+#: Marks a float32 product of numbers that were stored in 16 bits. A GPU narrows its operands again.
+HALF_PRODUCTS = {
+    jnp.dtype("float16"): jax.lax.DotAlgorithmPreset.F16_F16_F32,
+    jnp.dtype("bfloat16"): jax.lax.DotAlgorithmPreset.BF16_BF16_F32,
+}
+
+
 def traced(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
     """Return the closed jaxpr of a function that will be sealed, and the structure of its result."""
 
@@ -164,6 +171,11 @@ def _restated(*arguments: Any, jaxpr: Any, place: Place, is_cpu: bool) -> list[A
 
     def compute(step: Step, read: Callable[[Node], Any]) -> Sequence[Any]:
         operands = list(map(read, step.operands))
+        for half, mark in HALF_PRODUCTS.items():
+            if step.eqn.params.get("precision") is mark and step.name == "dot_general":
+                step.eqn = step.eqn.replace(params=step.eqn.params | {"precision": None})
+                if not is_cpu:
+                    return steps.bind(step.eqn, [x.astype(half) for x in operands])
         if is_cpu:
             step.eqn = cpu.without_precision(step.eqn)
             operands = cpu.guarded(step, operands, constants, stored)

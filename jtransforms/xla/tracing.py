@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -39,7 +39,33 @@ def is_claimed() -> bool:
     return find_top_trace(()) in _claimed
 
 
-def x64() -> AbstractContextManager[None]:
-    """Return a context in which JAX keeps 64-bit types. No code of the user's may run in it."""
-    context: AbstractContextManager[None] = x64_mode(True)
-    return context
+def is_jit_disabled() -> bool:
+    """Return whether `jax.disable_jit` is in force."""
+    return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def _without_strictness() -> Iterator[None]:
+    with (
+        x64_mode(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.check_tracer_leaks(False),
+        jax.disable_jit(False),
+    ):
+        yield
+
+
+def is_strict() -> bool:
+    """Return whether one of JAX's settings for checking the user's own code is on."""
+    return bool(
+        jax.numpy_rank_promotion.value != "allow"
+        or jax.numpy_dtype_promotion.value != "standard"
+        or jax.check_tracer_leaks.value
+        or is_jit_disabled()
+    )
+
+
+def x64() -> contextlib.AbstractContextManager[None]:
+    """Return the context for our own JAX code: it keeps 64-bit types, and none of the strict settings."""
+    return _without_strictness() if is_strict() else x64_mode(True)

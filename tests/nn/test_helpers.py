@@ -4,7 +4,7 @@ import pytest
 import jtransforms as jt
 from jtransforms.nn import init
 from jtransforms.nn.utils.rnn import pad_sequence, unpad_sequence
-from support import assert_close
+from support import assert_close, normal, require
 
 
 @pytest.mark.parametrize(
@@ -45,3 +45,24 @@ def test_parameters_to_a_vector_and_back():
     jt.nn.utils.vector_to_parameters(jt.tensor([1.0, 2.0, 2.0]), parameters)
     assert jt.nn.utils.parameters_to_vector(parameters).tolist() == [1, 2, 2]
     assert_close(jt.nn.utils.get_total_norm(parameters), np.float32(3))
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1.0, 1e15])
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda utils, xs: utils.clip_grad_norm_(xs, 0.5),
+        lambda utils, xs: utils.clip_grad_norm_(iter(xs), 0.5, "inf"),
+        lambda utils, xs: utils.clip_grad_norm_(xs[0], 2, 1),
+        lambda utils, xs: utils.clip_grad_value_(xs, 0.3),
+    ],
+)
+def test_gradient_clipping(clip, scale):
+    def step(xp):
+        xs = [xp.tensor(normal(3, n), requires_grad=True) for n in (2, 3, 4)]
+        (scale * (xs[0].square().sum() + xs[1].sin().sum())).backward()
+        return clip(xp.nn.utils, xs), [x.grad for x in xs]
+
+    want = step(require("torch"))
+    assert_close(step(jt), want)
+    assert_close(jt.jit(lambda: step(jt))(), want)

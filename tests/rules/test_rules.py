@@ -15,6 +15,7 @@ from jtransforms.core.derivatives import Derivative
 from jtransforms.core.primitive import PRIMITIVES, Primitive, as_tuple
 from jtransforms.core.state import state
 from jtransforms.nn import functional as F
+from jtransforms.ops.nn import attention_cudnn
 from support import normal
 
 #: The primitives that are batched by `jax.vmap` of their kernels, by the reason.
@@ -34,9 +35,9 @@ FALLBACK = {
         multilabel_margin_loss nll_loss poisson_nll_loss recurrence soft_cross_entropy
         soft_margin_loss""",
     "the kernel has no form with leading dimensions": """
-        bincount gradient histc histogram histogram_range isin istft locate nonzero_static quantile
-        repeated_positions runs searchsorted slice_mask slice_window spaced stft strided strided_scatter
-        wrap_index""",
+        bincount gradient histc histogram histogram_range histogramdd isin istft locate nonzero_static
+        quantile repeated_positions runs searchsorted slice_mask slice_window spaced stft strided
+        strided_scatter wrap_index""",
 }
 #: These take only numbers, so no batch ever reaches them.
 NO_ARRAYS = {"arange", "eye"}
@@ -79,6 +80,13 @@ def algebra():
 
 
 def images():
+    heads, static = (
+        tensor(1, 2, 3, 4).jax(),
+        {"implementation": "xla", "scale": 0.5, "causal": True},
+    )
+    attention_cudnn.backward_p(
+        *[heads] * 3, attention_cudnn.cudnn_p(*[heads] * 3, **static), **static
+    )
     x, weight, grid = tensor(2, 2, 4, 4), tensor(3, 2, 3, 3), tensor(2, 3, 3, 2).tanh()
     jt.grad(lambda x, w: F.conv2d(x, w).sum(), (0, 1))(x, weight)
     F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), F.max_pool2d(x, 2)

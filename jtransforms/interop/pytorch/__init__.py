@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,8 +15,11 @@ from jtransforms.ops.random.generator import AFTER_SEEDING
 from jtransforms.staging import objects
 from jtransforms.tensors import convert, devices, symbols
 from jtransforms.tensors.tensor import Tensor
+from jtransforms.transforms.jit import jit
 
 M = TypeVar("M")
+
+_HINTS = {"backend", "dynamic", "mode", "name", "options", "recompile_limit", "isolate_recompiles"}
 
 
 def _is_imported() -> bool:
@@ -228,3 +232,24 @@ def reduce_for_torch(tensor: Tensor) -> Any:
     from jtransforms.interop.pytorch import tensors
 
     return tensors.Proxy(tensor).__reduce_ex__(2)
+
+
+def compile(
+    model: Any = None, *, fullgraph: bool = False, disable: bool = False, **hints: Any
+) -> Any:
+    """Like `jit`, under PyTorch's name. A module is compiled in place, and returned.
+
+    `backend`, `dynamic`, `mode`, `options` and the like choose among PyTorch's compilers, and have
+    no effect.
+    """
+    if unknown := hints.keys() - _HINTS:
+        raise TypeError(f"compile: got the unexpected arguments {sorted(unknown)}")
+    if model is None:
+        return functools.partial(compile, fullgraph=fullgraph, disable=disable)
+    if disable:
+        return model
+    if not _is_torch(model, "nn", "Module"):
+        return jit(model, fullgraph=fullgraph)
+    # `Module.__call__` prefers this attribute, and copies and pickles leave it out.
+    model._compiled_call_impl = jit(model._call_impl, fullgraph=fullgraph)
+    return model

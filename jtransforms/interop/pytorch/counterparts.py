@@ -32,7 +32,7 @@ def _counterparts() -> dict[Any, Callable[..., Any]]:
                 table.setdefault(function, ours)
             if variant := vars(theirs).get(f"{name}_with_indices"):
                 table[variant] = functools.partial(_with_indices, ours)
-    for name in set(dir(Tensor)) & set(dir(torch.Tensor)):
+    for name in filter(functools.partial(hasattr, Tensor), dir(torch.Tensor)):
         ours, member = getattr(Tensor, name), getattr(torch.Tensor, name)
         if not isinstance(ours, property):
             if callable(member):

@@ -45,10 +45,11 @@ def _elements(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
         )
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError("only dense PyTorch tensors convert: not sparse, nested or quantized ones")
-    if tensor.dtype != torch.bfloat16:
+    dtype = dtypes.canonical(tensor.dtype)
+    if (bits := dtypes.bits_of(dtype)) is None:
         return tensor.numpy(force=True)
-    bits = tensor.detach().resolve_neg().view(torch.int16)
-    return bits.numpy(force=True).view(dtypes.bfloat16.dtype)
+    unsigned = tensor.detach().resolve_neg().view(getattr(torch, bits.name))
+    return unsigned.numpy(force=True).view(dtype.dtype)
 
 
 def on_host(tensor: torch.Tensor) -> np.ndarray[Any, Any]:

@@ -119,13 +119,11 @@ def as_strided_scatter(
     """Return what the tensor would hold after writing `src` to `as_strided(size, stride, ...)`."""
     if any(n > 1 and not step for n, step in zip(input.shape, input.stride(), strict=True)):
         input = clone(input)  # as in PyTorch, an expanded tensor counts as its dense copy
-    part = views.as_strided(input, size, stride, storage_offset)
+    part = views.strided_layout(input, size, stride, storage_offset)
     gap = 0 if storage_offset is None else storage_offset - input.storage_offset()
     # A scratch storage, because under `vmap` one example's write must not reach another.
     own, other = max(-gap, 0), max(gap, 0)
-    count = max(
-        own + extent(input.shape, input.stride()), other + extent(part.shape, part.stride())
-    )
+    count = max(own + extent(input.shape, input.stride()), other + extent(part.shape, part.strides))
     blank = values.full((count,), False, input.dtype)
     where = {"shape": input._layout.shape, "strides": input._layout.strides}
     flat = apply(kinds.strided.inverse, blank, input, own, **where)

@@ -56,7 +56,7 @@ def _show_array(array: Value) -> str:
     if not checks.is_known(array):
         return f"tensor(<traced>, size={array.shape}, dtype={dtype})"
     host = checks.to_host(array, "", "")
-    shown = host.astype(np.float32) if dtype is dtypes.bfloat16 else host
+    shown = host.astype(np.float32) if dtypes.bits_of(dtype) is not None else host
     text = np.array2string(
         shown, separator=", ", prefix="tensor(", floatmode="maxprec_equal", **_options
     )

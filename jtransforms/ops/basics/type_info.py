@@ -26,7 +26,7 @@ class _Limits:
 
 
 class finfo(_Limits):
-    """The limits of a floating-point type. Without 64-bit mode, float64 has those of float32."""
+    """The limits of a floating-point type."""
 
     def __init__(self, type: Any = None) -> None:
         dtype = dtypes.get_default_dtype() if type is None else dtypes.canonical(type).to_real()

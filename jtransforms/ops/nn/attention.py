@@ -13,8 +13,9 @@ from jtransforms.base import dtypes, shapes
 from jtransforms.base.types import Shape
 from jtransforms.core import values
 from jtransforms.core.state import state
-from jtransforms.dispatch.apply import evaluate
+from jtransforms.dispatch.apply import apply_strided, evaluate
 from jtransforms.dispatch.layers import floating, functional, fused
+from jtransforms.ops.nn import attention_cudnn as cudnn
 from jtransforms.ops.nn.attention_blocks import BLOCK, blocks_p, exponentials, masked
 from jtransforms.ops.nn.dropout import check_rate, draw_mask
 from jtransforms.tensors import access
@@ -39,17 +40,18 @@ def attention_p(
     *,
     causal: bool,
     grouped: bool,
+    stored: Any,
 ) -> jax.Array:
     if grouped:
         key, value = (jnp.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = masked(jnp.matmul(query * scale, key.mT, precision=precision()), mask)
+    scores = masked(jnp.matmul(query * scale, key.mT, precision=precision(stored)), mask)
     if causal:
         scores = masked(scores, jnp.tri(query.shape[-2], key.shape[-2], dtype=bool))
     weights, _, total = exponentials(scores)
     weights /= total
     if keep is not None:
         weights *= keep * boost
-    return jnp.matmul(weights, value, precision=precision())
+    return jnp.matmul(weights, value, precision=precision(stored))
 
 
 def _scores_shape(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> Shape:
@@ -155,18 +157,25 @@ def scaled_dot_product_attention(
     boost = 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
     strides = preserved_strides(query._layout) if is_flash else None
+    static: dict[str, Any] = {"causal": bool(is_causal), "stored": dtype.dtype}
+    is_plain = is_flash and attn_mask is None and type(scale) is float and is_static(shape)
+    if is_plain and cudnn.applies(query, key, value, bool(is_causal)):
+        options = {
+            "implementation": cudnn.IMPLEMENTATION,
+            "scale": scale,
+            "causal": bool(is_causal),
+        }
+        return apply_strided(cudnn.cudnn_p, strides, query, key, value, **options)
     if keep is None and is_static(shape) and min(shape[-2:]) > 2 * BLOCK:
         if enable_gqa:
             key, value = (x.repeat_interleave(shape[-3] // x.size(-3), -3) for x in (key, value))
         batch = shapes.broadcast(shape[:-2], value.shape[:-2])
         given = attn_mask, *(x.expand(*batch, -1, -1) for x in (query, key, value)), scale
-        (result, *_), is_new = evaluate(
-            blocks_p, given, {"dtype": dtype.dtype, "causal": bool(is_causal)}
-        )
+        (result, *_), is_new = evaluate(blocks_p, given, {"dtype": dtype.dtype, **static})
         return wrap(result, strides, owned=is_new)
     if keep is None and not is_causal and _is_decoding(shape, attn_mask):
         attn_mask, key, value = _with_room(attn_mask, key, value)
-    operands: tuple[Any, ...] = attn_mask, keep, query, key, value, scale, boost
+    operands = attn_mask, keep, query, key, value, scale, boost
     return attention_p.on(
-        *operands, dtype=dtype, strides=strides, causal=bool(is_causal), grouped=bool(enable_gqa)
+        *operands, dtype=dtype, strides=strides, grouped=bool(enable_gqa), **static
     )

@@ -46,8 +46,8 @@ def exponentials(scores: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return weights, shift, jnp.where(is_empty, 1, weights.sum(-1, keepdims=True))
 
 
-def _product(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision=precision())
+def _product(stored: Any) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    return functools.partial(jnp.matmul, precision=precision(stored))
 
 
 def _runs(length: int, causal: bool) -> Iterator[tuple[int, int, int]]:
@@ -61,7 +61,13 @@ def _runs(length: int, causal: bool) -> Iterator[tuple[int, int, int]]:
 
 
 def _over_blocks(
-    step: Callable[..., Any], carry: Any, mask: Any, query: jax.Array, key: jax.Array, causal: bool
+    step: Callable[..., Any],
+    carry: Any,
+    mask: Any,
+    query: jax.Array,
+    key: jax.Array,
+    causal: bool,
+    stored: Any,
 ) -> tuple[Any, list[jax.Array]]:
     """Run `carry, parts = step(carry, scores, rows)` for each block, and join the parts.
 
@@ -75,7 +81,7 @@ def _over_blocks(
             def rows(x: jax.Array) -> jax.Array:
                 return x if x.shape[-2] == 1 else lax.dynamic_slice_in_dim(x, first, size, -2)
 
-            scores = _product(rows(query), key[..., :end, :].mT)
+            scores = _product(stored)(rows(query), key[..., :end, :].mT)
             scores = masked(scores, None if mask is None else rows(jnp.atleast_2d(mask))[..., :end])
             is_earlier = jnp.arange(end) <= first + jnp.arange(size)[:, None]
             return step(carry, masked(scores, is_earlier if causal else None), rows)
@@ -93,10 +99,10 @@ def _each_head(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """On a CPU, run a kernel for one head at a time, so that a block's scores stay in the cache."""
 
     @functools.wraps(kernel)
-    def looped(*operands: Any, causal: bool) -> Any:
+    def looped(*operands: Any, **static: Any) -> Any:
         heads = operands[1].shape[:-2]
         if jax.default_backend() != "cpu" or has_many_devices() or math.prod(heads) < 2:
-            return kernel(*operands, causal=causal)
+            return kernel(*operands, **static)
 
         def head(position: jax.Array) -> Any:
             place = jnp.unravel_index(position, heads)
@@ -111,7 +117,7 @@ def _each_head(kernel: Callable[..., Any]) -> Callable[..., Any]:
                 ]
                 for x in operands
             ]
-            return kernel(*given, causal=causal)
+            return kernel(*given, **static)
 
         results = lax.map(head, jnp.arange(math.prod(heads)))
         return tuple(x.reshape(*heads, *x.shape[1:]) for x in results)
@@ -121,21 +127,25 @@ def _each_head(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 @fused("attention_blocks", indices=1)
 @_each_head
-def blocks_p(mask: Any, query: Any, key: Any, value: Any, scale: Any, *, causal: bool) -> Any:
+def blocks_p(
+    mask: Any, query: Any, key: Any, value: Any, scale: Any, *, causal: bool, stored: Any
+) -> Any:
     """Also gives each query's shift and denominator. The leading dimensions are equal."""
+    product = _product(stored)
 
     def step(_: None, scores: jax.Array, rows: Any) -> Any:
         weights, shift, total = exponentials(scores)
-        return None, [_product(weights, value[..., : scores.shape[-1], :]) / total, shift, total]
+        return None, [product(weights, value[..., : scores.shape[-1], :]) / total, shift, total]
 
-    return tuple(_over_blocks(step, None, mask, query * scale, key, causal)[1])
+    return tuple(_over_blocks(step, None, mask, query * scale, key, causal, stored)[1])
 
 
 @fused("attention_blocks_backward", indices=1)
 @_each_head
 def _backward_p(
-    mask: Any, query: Any, key: Any, value: Any, scale: Any, *rest: Any, causal: bool
+    mask: Any, query: Any, key: Any, value: Any, scale: Any, *rest: Any, causal: bool, stored: Any
 ) -> Any:
+    product = _product(stored)
     output, shift, total, of_output, of_total = rest
     # Without the barrier, XLA would keep the forward step's scores in place of computing them again.
     query, of_output = lax.optimization_barrier((query * scale, of_output))
@@ -145,14 +155,14 @@ def _backward_p(
     def step(totals: Any, scores: jax.Array, rows: Any) -> Any:
         seen = (..., slice(scores.shape[-1]), slice(None))
         weights = jnp.exp(scores - rows(shift))
-        slopes = weights * (_product(rows(of_output), value[seen].mT) - rows(common))
-        terms = _product(rows(query).mT, slopes), _product(rows(of_output).mT, weights)
+        slopes = weights * (product(rows(of_output), value[seen].mT) - rows(common))
+        terms = product(rows(query).mT, slopes), product(rows(of_output).mT, weights)
         margins = [(0, 0)] * (key.ndim - 1) + [(0, key.shape[-2] - scores.shape[-1])]
         totals = [x + jnp.pad(term, margins) for x, term in zip(totals, terms, strict=True)]
-        return totals, [_product(slopes, key[seen])]
+        return totals, [product(slopes, key[seen])]
 
     zeros = [jnp.zeros_like(key.mT), jnp.zeros_like(value.mT)]
-    (of_key, of_value), (of_query,) = _over_blocks(step, zeros, mask, query, key, causal)
+    (of_key, of_value), (of_query,) = _over_blocks(step, zeros, mask, query, key, causal, stored)
     return of_query * scale, of_key.mT, of_value.mT
 
 

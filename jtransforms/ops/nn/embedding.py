@@ -100,6 +100,7 @@ def embedding(
     count = weight.shape[0]
     checks.check_index(peek(input), count, 0, "embedding", negative=False)
     if max_norm is not None and input.numel():
+        checks.raise_late_faults()  # before the weight is written
         table, dtype = weight.detach(), floating("embedding", weight)
         table.copy_(renorm_p.on(input, table, max_norm, dtype=dtype, p=float(norm_type)))
     rows = apply(embedding_p, weight, input)

@@ -21,6 +21,13 @@ from jtransforms.tensors.access import read
 from jtransforms.tensors.tensor import Tensor
 
 
+class HistogramDD(NamedTuple):
+    """The result of `histogramdd`."""
+
+    hist: Tensor
+    bin_edges: tuple[Tensor, ...]
+
+
 class Histogram(NamedTuple):
     """The result of `histogram`."""
 
@@ -56,6 +63,11 @@ def histc_p(x: jax.Array, ends: jax.Array, *, bins: int) -> jax.Array:
     return _tally(jnp.where(is_inside, positions, bins), None, bins).astype(x.dtype)
 
 
+def _bin_of(x: jax.Array, edges: jax.Array) -> jax.Array:
+    """The last bin has both its edges."""
+    return jnp.minimum(jnp.searchsorted(edges, x, side="right") - 1, len(edges) - 2)
+
+
 @primitive("histogram")
 def histogram_p(
     x: jax.Array, edges: jax.Array, weights: jax.Array | None, *, bins: int | None, density: bool
@@ -65,10 +77,23 @@ def histogram_p(
         is_low = steps < (bins + 1) // 2
         edges = jnp.where(is_low, edges[0] + step * steps, edges[1] - step * (bins - steps))
     bins = len(edges) - 1
-    positions = jnp.minimum(jnp.searchsorted(edges, x, side="right") - 1, bins - 1)
+    positions = _bin_of(x, edges)
     is_inside = (x >= edges[0]) & (x <= edges[-1])
     hist = _tally(jnp.where(is_inside, positions, bins), weights, bins).astype(x.dtype)
     return hist / hist.sum() / jnp.diff(edges) if density else hist, edges
+
+
+@primitive("histogramdd")
+def histogramdd_p(x: jax.Array, weights: Any, *edges: jax.Array, density: bool) -> jax.Array:
+    shape = [len(each) - 1 for each in edges]
+    cells, is_inside, volumes = jnp.zeros((), int), jnp.ones((), bool), jnp.ones((), x.dtype)
+    for column, each, bins in zip(x.reshape(-1, len(edges)).T, edges, shape, strict=True):
+        cells = cells * bins + _bin_of(column, each)
+        is_inside &= (column >= each[0]) & (column <= each[-1])
+        volumes = volumes[..., None] * jnp.diff(each)
+    hist = _tally(jnp.where(is_inside, cells, volumes.size), weights, volumes.size)
+    hist = hist.astype(x.dtype).reshape(shape)
+    return hist / hist.sum() / volumes if density else hist
 
 
 @operator()
@@ -168,6 +193,42 @@ def histogram(
         (low, high), count = range or (0, 1), shapes.as_size(bins)
         edges = _ends("histogram", input, count, low, high, range is None, 0.5)
     return Histogram(*apply_many(histogram_p, input, edges, weight, bins=count, density=density))
+
+
+@operator(method=False)
+def histogramdd(
+    input: Tensor,
+    bins: Any,
+    *,
+    range: Sequence[float] | None = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+) -> HistogramDD:
+    """Count or weigh points, whose coordinates are the last dimension, in a grid of bins.
+
+    `bins` is a number for all coordinates, or a number or a tensor of edges for each. `range` has the
+    least and the greatest value of each in turn.
+    """
+    _check_floating("histogramdd", input)
+    count = input.shape[-1] if input.ndim > 1 else 0
+    bins = list(bins) if isinstance(bins, Sequence) else [bins] * count
+    if not 0 < count == len(bins) or (range is not None and len(range) != 2 * count):
+        raise RuntimeError(
+            f"histogramdd: an input of shape {tuple(input.shape)} needs 2 dimensions or more, and bins and "
+            f"two ends for each entry of the last; got {len(bins)} bins and range={range}"
+        )
+    if weight is not None and (weight.shape, weight.dtype) != (input.shape[:-1], input.dtype):
+        raise RuntimeError(
+            f"histogramdd: weight must be {input.dtype} of shape {tuple(input.shape[:-1])}, got "
+            f"{weight.dtype} of shape {tuple(weight.shape)}"
+        )
+    columns = input.reshape(-1, count).unbind(1)
+    edges = tuple(
+        histogram(x, n, range=None if range is None else range[2 * i : 2 * i + 2]).bin_edges
+        for i, (x, n) in enumerate(zip(columns, bins, strict=True))
+    )
+    shapes.check_size("histogramdd", tuple(len(each) - 1 for each in edges), input.dtype)
+    return HistogramDD(apply(histogramdd_p, input, weight, *edges, density=density), edges)
 
 
 def _check_weights(name: str, weights: Tensor, count: int, category: int) -> None:

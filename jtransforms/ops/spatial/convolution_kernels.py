@@ -121,6 +121,9 @@ def _convolve(
 ) -> jax.Array:
     if _is_tunable(x.shape) and taps.is_depthwise(x.shape[2], w.shape[1], window, groups):
         return taps.depthwise(x, w, window, spread)
+    if x.dtype.kind in "iu":  # cuDNN has no such convolution
+        gaps = [(0, 0, n - 1) for n in (1, 1, 1, *(spread or [1] * len(window)))]
+        return patches.convolve(jax.lax.pad(x, jnp.zeros((), x.dtype), gaps), w, window, groups)
     if spread is None and prefers_patches(x.shape, window, groups, is_to_weight=False):
         return patches.convolve(x, w, window, groups)
     together = patches.over_models(lambda x, w: _by_xla(x, w, window, groups, spread))

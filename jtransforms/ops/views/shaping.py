@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jtransforms.base import shapes
 from jtransforms.base.shapes import wrap_dim, wrap_dims
 from jtransforms.base.types import Dims, Shape
@@ -13,8 +15,16 @@ from jtransforms.dispatch.apply import copied
 from jtransforms.dispatch.operator import alias, attribute, operator
 from jtransforms.dispatch.tags import VIEW
 from jtransforms.ops.views.reinterpret import is_dtype, view_dtype
-from jtransforms.tensors import viewing
-from jtransforms.tensors.layout import dense_strides, view_strides
+from jtransforms.tensors import facts, viewing
+from jtransforms.tensors.layout import (
+    Layout,
+    dense_strides,
+    extent,
+    is_packed,
+    memory_order,
+    positions,
+    view_strides,
+)
 from jtransforms.tensors.tensor import Tensor
 from jtransforms.tensors.viewing import view_of
 from jtransforms.tensors.views import kinds as views
@@ -258,14 +268,10 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return view_of(input, views.unfold(dim=dim, size=size, step=step))
 
 
-@operator(inplace=True, tags=VIEW)
-def as_strided(
-    input: Tensor,
-    size: Sequence[int],
-    stride: Sequence[int] | None = None,
-    storage_offset: int | None = None,
-) -> Tensor:
-    """View any part of the tensor's storage. Under `vmap`, offsets count from each example's place."""
+def strided_layout(
+    input: Tensor, size: Sequence[int], stride: Sequence[int] | None, storage_offset: int | None
+) -> Layout:
+    """Return the layout that `as_strided` is asked for, if that lies in the tensor's storage."""
     shape = shapes.as_ints(size)
     strides = dense_strides(shape) if stride is None else shapes.as_ints(stride)
     shapes.check_size("as_strided", shape)
@@ -286,4 +292,55 @@ def as_strided(
         layout = layout.but(offset=storage_offset - start, shifts=())
     if layout.strided:
         viewing.check_in_bounds("as_strided", input, layout)
+    return layout
+
+
+def _strays(part: Layout, whole: Layout, depth: int) -> np.ndarray[Any, Any]:
+    """Return the places of `part` that `whole` lacks, in the first example of the outer `depth` maps."""
+    (shape, strides), (outer, steps) = (
+        (sizes[depth:], spacing[depth:]) for sizes, spacing in (part.physical(), whole.physical())
+    )
+    ahead = part.offset - whole.offset
+    is_dense = is_packed(outer, steps, memory_order(steps))
+    if is_dense and 0 <= ahead <= extent(outer, steps) - extent(shape, strides):
+        return np.zeros(0, np.int64)
+    return np.setdiff1d(positions(shape, strides) + ahead, positions(outer, steps))
+
+
+def _meets_others(part: Layout, example: Layout) -> bool:
+    """Return whether a view has an element that only other examples of `example`'s map have."""
+    depth, step = len(example.mapped), example.mapped[-1][1]
+    strays = _strays(part, example, depth)
+    if not strays.size or not step:
+        return False
+    return bool(np.isin(strays % step, positions(example.shape, example.strides) % step).any())
+
+
+def _check_keeps_to_examples(source: Layout, layout: Layout) -> None:
+    if layout.shifts is source.shifts and not _strays(layout, source, len(layout.mapped)).size:
+        return
+    examples = [x for x in layout.examples[: len(layout.mapped)] if x.dtype is layout.dtype]
+    verdicts = [facts.observe_layouts(_meets_others, layout, example) for example in examples]
+    if verdicts != [False] * len(layout.mapped):
+        raise RuntimeError(
+            f"as_strided: size {layout.shape} and strides {layout.strides} may reach another example of "
+            f"the vmap, from one with shape {source.shape} and strides {source.strides}. Use the "
+            "example's own stride(), or clone it first."
+        )
+
+
+@operator(inplace=True, tags=VIEW)
+def as_strided(
+    input: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int] | None = None,
+    storage_offset: int | None = None,
+) -> Tensor:
+    """View any part of the tensor's storage.
+
+    Under `vmap`, offsets count from each example's place, and reaching another example raises.
+    """
+    layout = strided_layout(input, size, stride, storage_offset)
+    if layout.mapped and 0 not in layout.physical()[0]:
+        _check_keeps_to_examples(input._layout, layout)
     return viewing.view_at(input, layout)

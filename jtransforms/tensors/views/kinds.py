@@ -287,8 +287,9 @@ def neg(layout: Layout) -> Layout:
 def batch(layout: Layout, *, depth: int, dim: int) -> Layout:
     """Hides a dimension as the batch of a `vmap` level."""
     shape, strides = layout.shape, layout.strides
-    return layout.but(
+    example = layout.but(
         shape=shape[:dim] + shape[dim + 1 :],
         strides=strides[:dim] + strides[dim + 1 :],
         mapped=(*layout.mapped, (state.levels[depth], strides[dim])),
     )
+    return example.but(examples=(*layout.examples[: len(layout.mapped)], example))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jtransforms as jt
-from support import assert_close, normal
+from support import assert_close, check_op, normal
 
 
 def test_bincount_grows_to_the_largest_element():
@@ -47,3 +47,17 @@ def test_covariances_match_numpy():
     got = jt.cov(x, fweights=counts, aweights=weights)
     assert_close(got, np.cov(x, fweights=counts, aweights=weights))
     assert_close(jt.corrcoef(x), np.corrcoef(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda xp, x, w: xp.histogramdd(x, 3),
+        lambda xp, x, w: xp.histogramdd(x, [2, 4, 1], weight=w, density=True),
+        lambda xp, x, w: xp.histogramdd(x, [2, 3, 2], range=[-1, 1, 0, 2, -3, 3], weight=w),
+        lambda xp, x, w: xp.histogramdd(x, [xp.tensor([-1.0, 0.0, 0.5, 3.0])] * 3, density=True),
+        lambda xp, x, w: xp.histogramdd(x * 0 + 1e4, 2),
+    ],
+)
+def test_histogramdd(function):
+    check_op(function, normal(4, 9, 3), abs(normal(4, 9)), grad=False)

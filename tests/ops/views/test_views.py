@@ -255,3 +255,27 @@ def test_conversions_to_python_and_numpy():
         bool(jt.ones(2))
     with pytest.raises(TypeError):
         range(x)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, jt.jit], ids=["eager", "jit"])
+def test_as_strided_keeps_to_its_example(run):
+    data = np.arange(24.0).reshape(6, 4)
+    x = jt.tensor(data)[:5]
+    for dim, view in [
+        (0, lambda row: row.as_strided((5,), (1,))),
+        (0, lambda row: row[2:].as_strided((3,), (1,))),
+        (0, lambda row: row.as_strided((2,), (1,), 3)),
+        (1, lambda column: column.as_strided((2,), (1,))),
+        (0, lambda row: jt.vmap(lambda pair: pair.as_strided((2,), (2,)))(row.view(2, 2))),
+        (0, lambda row: jt.vmap(lambda _: row.as_strided((5,), (1,)))(row)),
+    ]:
+        for mapped in (run(jt.vmap(view, dim)), jt.vmap(run(view), dim)):
+            with pytest.raises(RuntimeError, match="another example"):
+                mapped(x)
+    for dim, view, given, want in [
+        (0, lambda row: row[:1].as_strided((3,), (1,)), x, data[:5, :3]),
+        (0, lambda row: row[3:].as_strided((2,), (2,), 1), x, data[:5, 1::2]),
+        (1, lambda column: column.as_strided((2,), (8,)), x, data[:3:2].T),
+        (0, lambda row: row.as_strided((4,), (1,)), x[:, :2], data[:5]),
+    ]:
+        np.testing.assert_array_equal(run(jt.vmap(view, dim))(given), want)
