@@ -278,7 +278,7 @@ for _name in _IN_PLACE.split():
     globals()[f"{_name}_"] = getattr(Tensor, f"{_name}_")
     __all__ += [f"{_name}_"]
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 #: The helpers and families for batch rules.
 rules = _loading.load()

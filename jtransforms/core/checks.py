@@ -102,11 +102,11 @@ def _fault(array: jax.Array, bad: jax.Array, code: Any) -> jax.Array:
 
 _fault_kernel = Compiled(_fault)
 #: The faults of eager reads that a GPU has yet to compute, each with the user's line.
-_late: collections.deque[tuple[jax.Array, str]] = collections.deque()
+_late: collections.deque[tuple[Value, str]] = collections.deque()
 
 
 def _is_awaited(array: Any) -> bool:
-    is_remote = isinstance(array, jax.Array) and next(iter(array.devices())).platform != "cpu"
+    is_remote = hasattr(array, "devices") and next(iter(array.devices())).platform != "cpu"
     return is_remote and not array.is_ready()
 
 

@@ -22,7 +22,7 @@ _ALTERNATIVES = {
     r"optim|distributions|nn\.[A-Z]\w*|nn\.utils\.\w*(norm|parametriz|init|fuse)\w*": _ADOPT,
     r"(amp\.)?GradScaler": "Train in bfloat16 with jt.autocast, which needs no scaling",
     r"utils\.data": "Use torch.utils.data, whose batches our functions take",
-    r"distributed|multiprocessing": "Shard tensors over a JAX mesh: see docs/jax.md",
+    r"distributed|multiprocessing": "Shard tensors over a JAX mesh: see docs/devices.md",
     r"profiler|cuda\.(Event|nvtx|profiler)": "Use jax.profiler: see docs/debugging.md",
     r"fx|export|onnx": "Use jt.make_fx, or jax.export",
     r"compiler|script|trace": "Use jt.jit",

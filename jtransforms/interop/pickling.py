@@ -1,4 +1,4 @@
-"""Pickles of tensors. Every later release must read what this module writes; see docs/jax.md.
+"""Pickles of tensors. Every later release must read what this module writes; see docs/saving.md.
 
 A tensor is pickled as a view of a storage. Pickle stores an object once however often it is
 named, and that is what keeps aliasing.

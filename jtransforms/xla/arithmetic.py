@@ -29,6 +29,14 @@ _NO_PRODUCT = MOVES | {"add", "add_any", "sub", "neg", "div", "max", "min", "abs
     "convert_element_type", "stop_gradient", "scatter", "scatter-add", "rev", "stack",
     "optimization_barrier",
 }  # fmt: skip
+#: XLA merges each of these with such a step before it, as `log(exp(x))` into `x`, and so loses an
+#: overflow or a NaN.
+_MERGES = {
+    "log": {"exp", "pow", "integer_pow", "sqrt", "rsqrt"},
+    "sqrt": {"mul", "square", "integer_pow"},
+    "pow": {"exp", "pow"},
+    "mul": {"exp"},
+}
 _SUMS = frozenset(["reduce_sum", "reduce_prod", "cumsum", "cumprod"])
 
 
@@ -110,6 +118,9 @@ class Arithmetic:
                 x.astype(jnp.float32), indices, rows.astype(jnp.float32), **options
             )
             return total.astype(node.aval.dtype)
+        makers = [x.origin.step and x.origin.step.name for x in step.operands]
+        if name in _MERGES and _MERGES[name].issuperset(makers[: 1 + (name == "mul")]):
+            operands = (self._hidden(operands[0]), *operands[1:])
         (result,) = bind(step.eqn, operands)
         return self._hidden(result) if self._would_merge(step) else result
 

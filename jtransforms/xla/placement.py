@@ -56,6 +56,6 @@ def gathered(operands: Sequence[Any], wanted: Any = None) -> Sequence[Any]:
             return operands  # on a mesh, JAX places the rest
         weights[device] += array.nbytes if array.committed or device != host() else 0
     target = wanted or max(weights, key=weights.__getitem__)
-    is_away = lambda x: isinstance(x, jax.Array) and sole_device(x.sharding) != target
+    away = {id(x) for x in arrays if sole_device(x.sharding) != target}
     with x64():
-        return [jax.device_put(x, target) if is_away(x) else x for x in operands]
+        return [jax.device_put(x, target) if id(x) in away else x for x in operands]

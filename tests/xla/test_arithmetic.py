@@ -126,3 +126,21 @@ def test_a_view_taken_inside_grad_under_no_grad_is_constant_outside():
         return part.sum() + 2 * x.sum()
 
     assert jt.grad(outer)(jt.ones(2)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.exp().log(),
+        lambda x: x.exp() * (-x).exp(),
+        lambda x: (x * x).sqrt(),
+        lambda x: x.square().sqrt(),
+        lambda x: x.pow(x).log(),
+        lambda x: x.pow(4.0).log(),
+        lambda x: x.exp().pow(1 / x),
+        lambda x: x.pow(1.5).pow(2 / 3),
+    ],
+)
+def test_the_compiler_cancels_no_overflow(torch, function):
+    x = np.float32([120, -200, 1e30, 1e-30, -2, 3])
+    np.testing.assert_allclose(jt.jit(function)(x), function(torch.tensor(x)), 1e-5, 1e-7)

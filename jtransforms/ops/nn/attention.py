@@ -104,7 +104,8 @@ def _with_room(mask: Tensor | None, key: Tensor, value: Tensor) -> tuple[Any, An
         return mask, key, value
     seen = np.arange(length + spare) < length
     seen = seen if mask is None else longer(access.read(mask), mask.ndim - 1)
-    return seen, *(longer(access.read(x), x.ndim - 2) for x in (key, value))
+    key, value = (longer(access.read(x), x.ndim - 2) for x in (key, value))
+    return seen, key, value
 
 
 def _is_decoding(shape: Shape, mask: Tensor | None) -> bool:
