@@ -232,7 +232,7 @@ def check_operator(name, samples=2, seed=0, checks=tuple(CHECKS)):
     left = dict.fromkeys(checks, samples)
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
         torch.manual_seed(rng.getrandbits(32))
-        for sample in opinfo._samples(op, dtype, 12, rng) if dtype else ():
+        for sample in opinfo.samples_of(op, dtype, 12, rng) if dtype else ():
             for cut in _cuts(Call(op, sample), rng) if any(left.values()) else ():
                 for check in filter(left.get, checks):
                     try:

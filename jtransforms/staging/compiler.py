@@ -67,6 +67,8 @@ class _Scope:
     replaced: set[Any] = field(default_factory=set)
     caution: int = 0
     is_reused: bool = False
+    #: Whether a program does more than give results. Such calls take turns, or one could undo another.
+    has_effects: bool = False
 
 
 class _Request(NamedTuple):
@@ -151,8 +153,8 @@ class Compiler:
             return run_uncompiled(self.func, self.habits, args, kwargs)
         tried: dict[Program, int] = {}
         scope = self._scopes.get(tuple(map(id, given.roots)))
-        if scope is not None and not scope.plan.slots:
-            result = self._run(self._request(given, form, scope), tried)
+        if scope is not None and not (scope.plan.slots or scope.has_effects):
+            result = self._run(self._request(given, form, scope), tried, is_locked=False)
             if result is not NotImplemented:
                 if not (given.roots or given.lazy) and len(tried) == 1:
                     self.direct.remember(args, kwargs, next(iter(tried)))
@@ -185,7 +187,7 @@ class Compiler:
         given = Arguments(self.habits)
         return self._request(given, given.call(args, kwargs))
 
-    def _run(self, request: _Request, tried: dict[Program, int]) -> Any:
+    def _run(self, request: _Request, tried: dict[Program, int], is_locked: bool = True) -> Any:
         """Return the result of a known program, if one fits. `tried` gets the guard that each one failed."""
         case = request.scope.cases.get(request.key)
         if case is None or (
@@ -196,6 +198,8 @@ class Compiler:
         ):
             return NotImplemented  # a run that most likely fails a guard is not worth its time
         for program in tuple(case.programs):
+            if request.scope.has_effects and not is_locked:  # another thread has just traced
+                return NotImplemented
             if program.escaped or (tried and not all(_may_fit(program, *x) for x in tried.items())):
                 continue
             if (bound := program.bind(request.inputs, request.given)) is None:
@@ -332,6 +336,7 @@ class Compiler:
         program.executable.share_with(self._recent)
         self._recent.append(program.executable)
         case.traces += 1
+        scope.has_effects |= not program.notes.only_results
         is_new = not _newest(self._forms, hash(request.form), 4 * _MOST_CASES, bool)
         self._forms[hash(request.form)] = True
         self._forms_unused += is_new

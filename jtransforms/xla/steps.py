@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 from jax.core import Tracer
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 #: The primitives that run other jaxprs, and the parameter that holds them.
@@ -103,7 +104,10 @@ def run(
 
     with jax.debug_nans(False):  # as in `jaxpr_as_fun`: kernels make NaNs and then discard them
         for step in steps:
-            values.update(zip(step.results, compute(step, read), strict=True))
+            made = step.eqn.source_info  # profiles show the user's line and named scopes
+            scopes = source_info_util.current_name_stack() + made.name_stack
+            with source_info_util.user_context(made.traceback, name_stack=scopes):
+                values.update(zip(step.results, compute(step, read), strict=True))
     return [*map(read, outputs)]
 
 

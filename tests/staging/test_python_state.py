@@ -22,6 +22,7 @@ import pytest
 
 import jtransforms as jt
 from jtransforms.dispatch.operator import OPERATORS
+from jtransforms.staging import calls
 from support import assert_close, compilations, traces
 
 strict = functools.partial(jt.jit, fullgraph=True)
@@ -451,6 +452,22 @@ def test_threads_share_a_counter():
     ]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert [x.item() for x in box.log] == list(range(60))
+
+
+def test_a_call_that_another_thread_overtakes_loses_no_count(monkeypatch):
+    box = Box(count=0)
+    step = strict(lambda x: setattr(box, "count", box.count + 1))
+    step(jt.ones(()))
+    box.count, call, other = 0, calls.call, threading.Thread(target=step, args=[jt.ones(())])
+
+    def overtaken(*given):
+        if other.ident is None:
+            other.start(), other.join(0.5)
+        return call(*given)
+
+    monkeypatch.setattr(calls, "call", overtaken)
+    step(jt.ones(())), other.join()
+    assert box.count == 2
 
 
 def test_pytorch_tensors_are_read_written_and_drawn_as_without_jit(torch):

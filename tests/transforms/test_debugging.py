@@ -174,3 +174,11 @@ def test_jaxs_strict_settings_change_nothing():
     with jax.disable_jit():
         stepwise = everyday_code()
     assert_close((got, stepwise), [everyday_code()] * 2)
+
+
+def test_a_profile_can_show_named_scopes():
+    def function(x):
+        with jax.named_scope("encoder"):
+            return x.sin()
+
+    assert "encoder/sin" in jax.jit(jt.jit(function)).lower(jt.ones(2)).as_text(debug_info=True)

@@ -16,6 +16,7 @@ from jtransforms.dispatch import operator
 from jtransforms.nested import blocks
 from jtransforms.ops.nn import attention_cudnn
 from jtransforms.xla import sealing
+from jtransforms.xla.compile import Compiled
 from support import assert_close, normal
 
 #: These samples raise on every device: see `docs/operators.md`.
@@ -61,8 +62,8 @@ def lower(function, operands):
     if traced is not None:
         return traced.lower(lowering_platforms=("cuda",))
     seen, bind = [], sealing.sealed_p.bind
-    jax.clear_caches()
-    with pytest.MonkeyPatch.context() as patch:
+    # A setting of its own makes JAX trace each kernel anew.
+    with pytest.MonkeyPatch.context() as patch, jax.default_matmul_precision("highest"):
         patch.setattr(
             sealing.sealed_p, "bind", lambda *xs, **kw: seen.append(kw) or bind(*xs, **kw)
         )
@@ -109,7 +110,7 @@ def test_an_operator_that_does_not_lower_is_caught():
     on_cpu = jax.extend.core.Primitive("on_cpu")
     on_cpu.def_abstract_eval(lambda x: x)
     jax.interpreters.mlir.register_lowering(on_cpu, lambda context, x: [x], platform="cpu")
-    faulty = lambda x: jt.call_jax(on_cpu.bind, x)
+    faulty = lambda x: jt.as_tensor(Compiled(on_cpu.bind)(x.jax()))
     for function in (faulty, lambda x: faulty(x).item()):
         with pytest.raises(NotImplementedError, match="cuda"):
             lower(function, [jt.ones(1, dtype=jt.int32)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from jtransforms.base import shapes
 from jtransforms.base.shapes import wrap_dim, wrap_dims
 from jtransforms.base.types import Dims, Shape
+from jtransforms.core import checks
 from jtransforms.dispatch.apply import copied
 from jtransforms.dispatch.operator import alias, attribute, operator
 from jtransforms.dispatch.tags import VIEW
@@ -316,17 +318,34 @@ def _meets_others(part: Layout, example: Layout) -> bool:
     return bool(np.isin(strays % step, positions(example.shape, example.strides) % step).any())
 
 
+def _leaves(part: Layout, example: Layout, ahead: Any) -> Any:
+    """Return for each offset from an example whether a view there has an element that it lacks."""
+    shape, strides = (x[len(example.mapped) :] for x in part.physical())
+    places = ahead[..., None] + positions(shape, strides).ravel()
+    xp = places.__array_namespace__()
+    return ~xp.isin(places, positions(example.shape, example.strides)).all(-1)
+
+
 def _check_keeps_to_examples(source: Layout, layout: Layout) -> None:
     if layout.shifts is source.shifts and not _strays(layout, source, len(layout.mapped)).size:
         return
+    message = (
+        f"as_strided: size {layout.shape} and strides {layout.strides} may reach another example of the "
+        f"vmap, from one with shape {source.shape} and strides {source.strides}. Use the example's own "
+        "stride(), or clone it first."
+    )
     examples = [x for x in layout.examples[: len(layout.mapped)] if x.dtype is layout.dtype]
-    verdicts = [facts.observe_layouts(_meets_others, layout, example) for example in examples]
-    if verdicts != [False] * len(layout.mapped):
-        raise RuntimeError(
-            f"as_strided: size {layout.shape} and strides {layout.strides} may reach another example of "
-            f"the vmap, from one with shape {source.shape} and strides {source.strides}. Use the "
-            "example's own stride(), or clone it first."
-        )
+    if len(examples) < len(layout.mapped):
+        raise RuntimeError(message)
+    for example in examples:
+        if verdict := facts.observe_layouts(_meets_others, layout, example):
+            raise RuntimeError(message)
+        if verdict is None:  # the offset is batched or traced
+            shifts = (*layout.shifts, *((index, -stride) for index, stride in example.shifts))
+            ahead = views.offset_value(
+                layout.but(offset=layout.offset - example.offset, shifts=shifts)
+            )
+            checks.check(ahead, functools.partial(_leaves, layout, example), RuntimeError, message)
 
 
 @operator(inplace=True, tags=VIEW)

@@ -272,6 +272,10 @@ def test_as_strided_keeps_to_its_example(run):
         for mapped in (run(jt.vmap(view, dim)), jt.vmap(run(view), dim)):
             with pytest.raises(RuntimeError, match="another example"):
                 mapped(x)
+    pair = run(jt.vmap(lambda row, i: row[i].as_strided((2,), (2,))))
+    assert pair(x[:2], jt.tensor([1, 0])).tolist() == [[1, 3], [4, 6]]
+    with pytest.raises(RuntimeError, match="another example"):
+        pair(x[:2], jt.tensor([2, 0]))
     for dim, view, given, want in [
         (0, lambda row: row[:1].as_strided((3,), (1,)), x, data[:5, :3]),
         (0, lambda row: row[3:].as_strided((2,), (2,), 1), x, data[:5, 1::2]),
