@@ -1,16 +1,22 @@
-"""Batch rules for losses, normalisation, embeddings and attention. No shared operand is copied."""
+"""Batch rules for losses, normalisation, embeddings and attention."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-from jtransforms.core.batching import Pair
+from jtransforms.core.batching import Pair, batched_at
 from jtransforms.core.primitive import Primitive
-from jtransforms.ops.nn import attention_cudnn, embedding, normalization
+from jtransforms.ops.nn import attention_blocks, attention_cudnn, embedding, normalization
 
 from . import families
-from .helpers import batch_rule, reshape_dim_into, reshape_dim_outof
+from .helpers import (
+    batch_rule,
+    batch_size,
+    ensure_bdim,
+    reshape_dim_into,
+    reshape_dim_outof,
+)
 
 
 def _samples(op: Primitive, x: Pair, *parameters: Pair, **static: Any) -> Any:
@@ -21,10 +27,23 @@ def _samples(op: Primitive, x: Pair, *parameters: Pair, **static: Any) -> Any:
     return Pair(reshape_dim_outof(0, x.value.shape[x.bdim], result, x.shape[0]), 0)
 
 
+def _heads(op: Primitive, mask: Pair, *operands: Pair, **static: Any) -> Any:
+    """With a shared mask and scale, the examples are more heads."""
+    if mask.bdim is not None or operands[3].bdim is not None:
+        return NotImplemented
+    size = batch_size(*operands)
+    given = [
+        x.value if x is operands[3] or x.value is None else ensure_bdim(x, size) for x in operands
+    ]
+    return batched_at(op(mask.value, *given, **static), 0)
+
+
 families.leading_bdims(normalization.layer_norm_p, normalization.rms_norm_p, embedding.one_hot_p)
 for _op in (normalization.group_norm_p, normalization.fixed_norm_p):
     _op.batch_rule = functools.partial(_samples, _op)
 
+for _op in (attention_blocks.blocks_p, attention_blocks.backward_p):
+    _op.batch_rule = functools.partial(_heads, _op)
 families.variadic_bdims(attention_cudnn.cudnn_p, attention_cudnn.backward_p)
 families.pointwise(embedding.scale_gradient_p)
 

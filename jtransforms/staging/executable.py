@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +18,10 @@ from jtransforms.xla import steps
 from jtransforms.xla.compile import Compiled, run_stepwise
 from jtransforms.xla.factoring.rewrite import factored
 from jtransforms.xla.fingerprints import fingerprint
+from jtransforms.xla.placement import has_many_places
 from jtransforms.xla.sealing import traced
 from jtransforms.xla.steps import MOVES, size_of
+from jtransforms.xla.tiling import in_tiles
 from jtransforms.xla.tracing import is_tracing
 
 # By default XLA starts everything on a CPU as early as it can, which keeps many temporaries alive
@@ -65,13 +67,10 @@ def _unless_missed(closed: ClosedJaxpr, verdict: int, kept: dict[int, Value]) ->
         early = steps.live_steps(listed, [outputs[verdict]])
     done, made = set(early), [node for step in early for node in step.results]
 
-    def compute(step: steps.Step, read: Callable[[steps.Node], Any]) -> Sequence[Any]:
-        return steps.bind(step.eqn, list(map(read, step.operands)))
-
-    missed, *known = steps.run([], early, [outputs[verdict], *made], [], compute)
+    missed, *known = steps.evaluate([], early, [outputs[verdict], *made])
     results: list[Value] = jax.lax.cond(
         missed < 0,
-        lambda: steps.run(made, [x for x in listed if x not in done], outputs, known, compute),
+        lambda: steps.evaluate(made, [x for x in listed if x not in done], outputs, *known),
         lambda: [kept.get(at, jnp.zeros(x.shape, x.aval.dtype)) for at, x in enumerate(outputs)],
     )
     results[verdict] = missed
@@ -93,7 +92,7 @@ class Executable:
         #: Whether it calls back into Python, which may raise, or wait for another thread.
         self.has_callbacks = _has_callbacks(closed.jaxpr)
         self._retreat, self._device = retreat, region.accelerator
-        self._compiled: dict[tuple[int, ...], Compiled] = {}
+        self._compiled: dict[tuple[tuple[int, ...], bool], Compiled] = {}
 
     @functools.cached_property
     def _fingerprint(self) -> Hashable:
@@ -125,10 +124,13 @@ class Executable:
 
     def compiled(self, donated: tuple[int, ...] = ()) -> Compiled:
         """Return the jitted function, which reuses the buffers at the `donated` places."""
-        if donated not in self._compiled:
+        key = donated, (is_alone := not is_tracing())
+        if key not in self._compiled:
 
             def pure(*leaves: Value) -> list[Value]:
                 closed, explicit = self._closed(leaves, ())
+                if is_alone and not has_many_places():
+                    closed = in_tiles(closed)
                 if self._retreat is None or not (donated or self.has_callbacks):
                     return factored(closed)(*explicit)
                 whole, _ = traced(lambda: factored(closed)(*explicit))
@@ -136,11 +138,11 @@ class Executable:
                 return _unless_missed(whole, self._retreat.verdict, kept)
 
             pure.__name__ = self._name
-            self._compiled[donated] = Compiled(
+            self._compiled[key] = Compiled(
                 pure,
                 _options_for(self._jaxpr),
                 is_kernel=False,
                 donated=donated,
                 device=self._device,
             )
-        return self._compiled[donated]
+        return self._compiled[key]

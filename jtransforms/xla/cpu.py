@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxlib.version import __version_info__ as JAXLIB
 
-from jtransforms.xla.steps import Node, Step, bind
+from jtransforms.xla.steps import ELEMENTWISE, Node, Step, bind
 
 #: The YNNPACK library gets only lone matrix products. Its fused reductions give wrong rows, drop NaNs
 #: and end the process in some releases (jax-ml/jax#39103, #39257), and its convolutions are slow.
@@ -70,6 +70,17 @@ def _folded(step: Step, x: Any) -> Any:
         return sums.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
 
 
+def _first_run(step: Step) -> int:
+    """Return into how many parts a large reduction of rows cuts them, to combine those first, or else 0.
+
+    XLA builds the whole operand of a long reduction, and fuses the making of it into a short one.
+    """
+    (x,), axes = step.operands, step.eqn.params.get("axes", ())
+    if x.size < _LEAST_FOLDED or len(x.shape) - 1 not in axes or jax.device_count() > 1:
+        return 0
+    return next((n for n in (16, 8, 4) if x.shape[-1] % n == 0 and x.shape[-1] >= 16 * n), 0)
+
+
 def reduced(step: Step, operands: Sequence[Any], has_options: bool) -> Any:
     """Return the result of a reduction that XLA would get wrong, and `None` for any other step."""
     name, params = step.name.replace("_window", ""), step.eqn.params
@@ -79,6 +90,9 @@ def reduced(step: Step, operands: Sequence[Any], has_options: bool) -> Any:
     if step.name == "reduce_sum":
         x = _folded(step, x)
     stages = _stages(x.shape, params["axes"]) if step.name == "reduce_sum" else [axes]
+    if run := _first_run(step):
+        with step.eqn.ctx.manager:
+            x, stages = x.reshape(*x.shape[:-1], run, -1), [[x.ndim - 1], *stages]
     is_disguised = _MISCOMPILES_REDUCTIONS and not has_options and not jnp.iscomplexobj(x)
     if len(stages) == 1 and not is_disguised and x is operands[0]:
         return None
@@ -121,6 +135,23 @@ def flattened(step: Step, operands: Sequence[Any]) -> Any:
         return bind(step.eqn.replace(params=params), matrices)[0].reshape(step.results[0].shape)
 
 
+def built(step: Step, x: Any) -> Any:
+    """Return an array that XLA computes in full. A barrier does not stop fusion, but an empty loop does."""
+    with step.eqn.ctx.manager:
+        none, clear = lax.optimization_barrier(np.int32(0)), lambda _, x: jnp.zeros_like(x)
+        return lax.fori_loop(np.int32(0), none, clear, x)
+
+
+def transposed_for_products(listed: Sequence[Step]) -> set[Node]:
+    """Return the large arrays that XLA would compute again inside a transpose, an element at a time."""
+    found = set()
+    for step in (x for x in listed if x.name == "dot_general" and jax.device_count() == 1):
+        (summed, _), (batch, _) = step.eqn.params["dimension_numbers"]
+        if batch and len(step.operands[0].shape) - 1 not in summed:
+            found.add(step.operands[0].origin)
+    return {x for x in found if x.step and x.step.name in ELEMENTWISE and x.size >= _LEAST_FOLDED}
+
+
 def _endangered(step: Step, constants: set[Node], stored: set[Node]) -> int | None:
     """Return the position of a value that a step may overwrite the source of while computing it."""
     if step.name == "dynamic_update_slice":
@@ -145,8 +176,5 @@ def guarded(step: Step, operands: list[Any], constants: set[Node], stored: set[N
     `stored` are the arrays that exist before the program starts.
     """
     if _MISCOMPILES_WRITES and (position := _endangered(step, constants, stored)) is not None:
-        # A barrier does not stop that fusion. A loop of no steps does, and copies nothing.
-        none, clear = lax.optimization_barrier(np.int32(0)), lambda _, x: jnp.zeros_like(x)
-        with step.eqn.ctx.manager:
-            operands[position] = lax.fori_loop(np.int32(0), none, clear, operands[position])
+        operands[position] = built(step, operands[position])
     return operands

@@ -118,7 +118,7 @@ def _transposed(cotangents: Any, *operands: Any, jaxpr: Any, place: Place) -> An
     return spread(sealed(pull)(known, chosen(cotangents, present)), linear)
 
 
-def _opened(eqn: jex.JaxprEqn) -> Any:
+def opened(eqn: jex.JaxprEqn) -> Any:
     """Open every plain call. Nothing is differentiated any more."""
     params = eqn.params
     if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
@@ -159,8 +159,8 @@ def _constants(listed: Sequence[Step], inputs: Sequence[Node]) -> set[Node]:
 
 def _restated(*arguments: Any, jaxpr: Any, place: Place, is_cpu: bool) -> list[Any]:
     """Run a jaxpr, in steps that XLA compiles faithfully."""
-    jaxpr = with_channels_last(jaxpr, _opened) if is_cpu else jaxpr
-    inputs, listed, outputs = steps.flatten(jaxpr, _opened)
+    jaxpr = with_channels_last(jaxpr, opened) if is_cpu else jaxpr
+    inputs, listed, outputs = steps.flatten(jaxpr, opened)
     is_alone = place is Place.PROGRAM
     # A number that comes from surrounding code may be a literal there.
     numbers = [] if is_alone else [node for node in inputs if node.size == 1]
@@ -168,6 +168,8 @@ def _restated(*arguments: Any, jaxpr: Any, place: Place, is_cpu: bool) -> list[A
     leaving = outputs if is_guest else ()
     arithmetic = Arithmetic(listed, _constants(listed, numbers), leaving, is_cpu)
     constants, stored = _constants(listed, ()), set(inputs if is_alone else ())
+
+    transposed = cpu.transposed_for_products(listed) if is_cpu else set()
 
     def compute(step: Step, read: Callable[[Node], Any]) -> Sequence[Any]:
         operands = list(map(read, step.operands))
@@ -184,7 +186,8 @@ def _restated(*arguments: Any, jaxpr: Any, place: Place, is_cpu: bool) -> list[A
             if (result := cpu.flattened(step, operands)) is not None:
                 return [result]
         step.eqn = _with_sealed_bodies(step.eqn, Place.BODY if is_alone else place)
-        return arithmetic.run(step, operands)
+        results = arithmetic.run(step, operands)
+        return [cpu.built(step, *results)] if transposed.intersection(step.results) else results
 
     given = list(map(arithmetic.entering, inputs, arguments)) if is_guest else arguments
     return steps.run(inputs, listed, outputs, given, compute)

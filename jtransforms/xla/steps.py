@@ -32,7 +32,7 @@ ELEMENTWISE = frozenset(
 Opener: TypeAlias = Callable[[JaxprEqn], Any]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)
 class Node:
     """An array of the program."""
 
@@ -68,7 +68,7 @@ class Node:
         return bool(self.origin.number == 0)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)
 class Step:
     """An equation of the program."""
 
@@ -111,6 +111,14 @@ def run(
     return [*map(read, outputs)]
 
 
+def evaluate(
+    inputs: Sequence[Node], steps: Sequence[Step], outputs: Sequence[Node], *arguments: Any
+) -> list[Any]:
+    """Run steps as they are."""
+    as_it_is = lambda step, read: bind(step.eqn, [*map(read, step.operands)])
+    return run(inputs, steps, outputs, arguments, as_it_is)
+
+
 def size_of(aval: Any) -> int:
     """Return the number of elements, or 0 if it is symbolic."""
     size = math.prod(getattr(aval, "shape", ()))
@@ -121,6 +129,16 @@ def bodies(eqn: JaxprEqn) -> tuple[Any, ...]:
     """Return the closed jaxprs of a primitive in `BODIES`."""
     held = eqn.params[BODIES[eqn.primitive.name]]
     return held if isinstance(held, tuple) else (held,)
+
+
+def scan_parts(step: Step) -> tuple[int, int]:
+    """Return how many operands the steps of a `scan` share, and how many they carry."""
+    (body,) = bodies(step.eqn)
+    whole, carried = (
+        sum(aval.shape == node.shape for aval, node in zip(avals, nodes, strict=True))
+        for avals, nodes in ((body.in_avals, step.operands), (body.out_avals, step.results))
+    )
+    return whole - carried, carried
 
 
 def with_bodies(eqn: JaxprEqn, new: tuple[Any, ...]) -> Any:

@@ -27,7 +27,7 @@ FALLBACK = {
         sample_exponential sample_geometric sample_gumbel sample_integers sample_log_gamma
         sample_log_normal sample_normal sample_permutation sample_poisson sample_uniform""",
     "a whole layer or loss, written for one example": """
-        attention attention_blocks attention_blocks_backward recurrence_backward
+        attention recurrence_backward
         bag_reduce binary_cross_entropy binary_cross_entropy_with_logits channel_norm
         cosine_embedding_loss cosine_similarity ctc_labels ctc_loss embedding_renorm
         gaussian_nll_loss gradient_shares gumbel_softmax hinge_embedding_loss huber_loss kl_div
@@ -80,6 +80,7 @@ def algebra():
 
 
 def images():
+    jt.grad(lambda x: F.scaled_dot_product_attention(x, x, x).sum())(tensor(257, 2))
     heads, static = (
         tensor(1, 2, 3, 4).jax(),
         {"implementation": "xla", "scale": 0.5, "causal": True},

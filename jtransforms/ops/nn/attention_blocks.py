@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jtransforms.core import values
@@ -99,27 +100,27 @@ def _each_head(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """On a CPU, run a kernel for one head at a time, so that a block's scores stay in the cache."""
 
     @functools.wraps(kernel)
-    def looped(*operands: Any, **static: Any) -> Any:
-        heads = operands[1].shape[:-2]
+    def looped(mask: Any, *operands: Any, **static: Any) -> Any:
+        heads = operands[0].shape[:-2]
         if jax.default_backend() != "cpu" or has_many_devices() or math.prod(heads) < 2:
-            return kernel(*operands, **static)
+            return kernel(mask, *operands, **static)
 
-        def head(position: jax.Array) -> Any:
-            place = jnp.unravel_index(position, heads)
-            given = [
-                x
-                if x is None or x.ndim <= 2
-                else x[
-                    tuple(
-                        jnp.minimum(at, n - 1)
-                        for at, n in zip(place[len(heads) + 2 - x.ndim :], x.shape, strict=False)
-                    )
-                ]
-                for x in operands
-            ]
-            return kernel(*given, **static)
+        def head(given: Any) -> Any:
+            position, own = given
+            place = (
+                jnp.unravel_index(position, heads)[len(heads) + 2 - mask.ndim :] if is_split else ()
+            )
+            part = (
+                mask[tuple(map(jnp.minimum, place, np.subtract(mask.shape, 1)))]
+                if is_split
+                else mask
+            )
+            return kernel(part, *(own.get(at, x) for at, x in enumerate(operands)), **static)
 
-        results = lax.map(head, jnp.arange(math.prod(heads)))
+        is_split = mask is not None and mask.ndim > 2
+        full = {at: x for at, x in enumerate(operands) if x is not None and x.ndim > 2}
+        flat = {at: x.reshape(-1, *x.shape[-2:]) for at, x in full.items()}
+        results = lax.map(head, (jnp.arange(math.prod(heads)), flat))
         return tuple(x.reshape(*heads, *x.shape[1:]) for x in results)
 
     return looped
@@ -142,9 +143,10 @@ def blocks_p(
 
 @fused("attention_blocks_backward", indices=1)
 @_each_head
-def _backward_p(
+def backward_p(
     mask: Any, query: Any, key: Any, value: Any, scale: Any, *rest: Any, causal: bool, stored: Any
 ) -> Any:
+    """Gives the gradients of the key and the value transposed, which is slow inside the loop over heads."""
     product = _product(stored)
     output, shift, total, of_output, of_total = rest
     # Without the barrier, XLA would keep the forward step's scores in place of computing them again.
@@ -163,14 +165,15 @@ def _backward_p(
 
     zeros = [jnp.zeros_like(key.mT), jnp.zeros_like(value.mT)]
     (of_key, of_value), (of_query,) = _over_blocks(step, zeros, mask, query, key, causal, stored)
-    return of_query * scale, of_key.mT, of_value.mT
+    return of_query * scale, of_key, of_value
 
 
 def _blocks_vjp(saved: Any, cotangents: Any, wanted: Any, **static: Any) -> Any:
     of_output, _, of_total = cotangents
     if wanted[0] or of_output is None:
         return NotImplemented
-    found = _backward_p(*saved, of_output, of_total, **static)
+    of_query, *transposed = backward_p(*saved, of_output, of_total, **static)
+    found = of_query, *(values.movedim(x, x.ndim - 1, x.ndim - 2) for x in transposed)
     return [None, *(values.cast(x, static["dtype"]) for x in found), None]
 
 

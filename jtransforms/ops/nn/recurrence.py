@@ -18,9 +18,10 @@ from jtransforms.xla.compile import precision
 def _advance(kind: str, x: Any, recurrent: Any, h: Any, c: Any) -> tuple[Any, Any]:
     """Return the next state, from the input's and the hidden state's shares of the gates."""
     if kind == "lstm":
-        enter, keep, candidate, leave = jnp.split(x + recurrent, 4, -1)
-        c = jax.nn.sigmoid(keep) * c + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
-        return jax.nn.sigmoid(leave) * jnp.tanh(c), c
+        # On a CPU, one sigmoid of the whole row is quicker than three of its parts.
+        enter, keep, _, leave = jnp.split(jax.nn.sigmoid(gates := x + recurrent), 4, -1)
+        c = keep * c + enter * jnp.tanh(jnp.split(gates, 4, -1)[2])
+        return leave * jnp.tanh(c), c
     if kind == "gru":
         split = 2 * h.shape[-1]
         reset, keep = jnp.split(jax.nn.sigmoid(x[:, :split] + recurrent[:, :split]), 2, -1)
@@ -35,8 +36,10 @@ def recurrence_p(
 ) -> tuple[jax.Array, ...]:
     """Gives every hidden state, each step's recurrent share, the last state, and any earlier cells."""
 
+    columns = jax.lax.optimization_barrier(weight.T)  # or XLA would transpose it in every step
+
     def step(carry: Any, x: jax.Array) -> Any:
-        recurrent = jnp.matmul(carry[0], weight.T, precision=precision())
+        recurrent = jnp.matmul(carry[0], columns, precision=precision())
         recurrent = recurrent if bias is None else recurrent + bias
         h, c = _advance(kind, x, recurrent, *carry)
         h = h if projection is None else jnp.matmul(h, projection.T, precision=precision())

@@ -22,6 +22,8 @@ from jtransforms.xla.compile import precision
 
 #: How many elements the patches of one tile should have.
 TILE_ELEMENTS = 2**18
+#: A loop takes so many turns at least, so that `xla.tiling` can split it further.
+_LEAST_TURNS = 8
 
 
 def patch_elements(shape: Shape, window: Window) -> int:
@@ -52,6 +54,8 @@ def tile_size(count: int, cost: int, least: int = 0) -> int:
     if jax.device_count() > 1:  # a loop would gather a sharded batch onto one device
         return count
     most = min(count, max(max(TILE_ELEMENTS, least) // cost, 1))
+    if most < count and count >= 2 * _LEAST_TURNS:
+        most = min(most, count // _LEAST_TURNS)
     even = (size for size in range(most, most // 2, -1) if count % size == 0)
     return next(even, most)
 

@@ -86,7 +86,8 @@ def depthwise_to_weight(x: jax.Array, y: jax.Array, window: Window) -> jax.Array
         sums = jnp.concatenate(totals, -1).sum(tuple(range(len(window))))
         return sums.reshape(len(totals), -1).T
 
-    w: jax.Array = lax.map(model, (jnp.moveaxis(x, 2, -1), jnp.moveaxis(y, 2, -1)))
+    x, y = jnp.moveaxis(x, 2, -1), jnp.moveaxis(y, 2, -1)
+    w: jax.Array = model((x[0], y[0]))[None] if len(x) == 1 else lax.map(model, (x, y))
     return w.reshape(*w.shape[:2], 1, *(slide.kernel for slide in window))
 
 

@@ -18,7 +18,7 @@ from jtransforms.xla.factoring.factors import Factor, Reader, Source
 from jtransforms.xla.factoring.forms import Form
 from jtransforms.xla.factoring.products import GROWTH, has_large_product, opened
 from jtransforms.xla.factoring.terms import Term, Unfactorable
-from jtransforms.xla.steps import Node, Step, bodies, flatten, inline, live_steps
+from jtransforms.xla.steps import Node, Step, bodies, flatten, inline, live_steps, scan_parts
 
 
 def stack_factors(steps: list[Step]) -> tuple[list[Step], dict[Step, Form]]:
@@ -50,10 +50,9 @@ class _Loop:
         self._stacks: dict[Node, Source] = {}
         #: The type in which to compute each of the stacks that are factors.
         self._types: dict[Node, Any] = {}
-        count = sum(a.shape == b.shape for a, b in zip(outputs, step.results, strict=True))
-        end = sum(a.shape == b.shape for a, b in zip(self._inputs, step.operands, strict=True))
+        shared, count = scan_parts(step)
         #: The places of the operands that the body shares, walks through, and still carries.
-        self._shared, self._walked = range(end - count), range(end, len(self._inputs))
+        self._shared, self._walked = range(shared), range(shared + count, len(self._inputs))
         self._carried: list[int] = []
 
         found = plan.Analysis(self._steps, {}).forms
@@ -63,7 +62,7 @@ class _Loop:
                 if not self._add_product(found.get(inner), outer):
                     self._stacks[outer] = inner
                 continue
-            entry = end - count + place
+            entry = shared + place
             total = self._inputs[entry]
             is_unread = uses[total] == uses[inner] == 1 and step.operands[entry].is_zero
             if not (is_unread and self._add_product(found.get(_added(total, inner)), outer)):
