@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -25,12 +26,17 @@ def pytest_configure(config):
     # By default, the first process to use a GPU takes three quarters of its memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     _share_compilations(config)
+    gc.set_threshold(20_000)  # tracing makes many objects, and PyTorch's make each collection slow
     if device := config.getoption("--device"):
         jax.config.update("jax_platforms", {"gpu": "cuda,cpu"}.get(device, device))
         try:
             jax.devices(device)
         except (RuntimeError, AssertionError) as error:
             raise pytest.UsageError(f"--device {device}: JAX cannot use it: {error}") from None
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_report_header():
