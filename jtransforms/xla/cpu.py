@@ -71,11 +71,11 @@ def _folded(step: Step, x: Any) -> Any:
 
 
 def _first_run(step: Step) -> int:
-    """Return into how many parts a large reduction of rows cuts them, to combine those first, or else 0.
+    """Return into how many parts a large sum of rows cuts them, to add those first, or else 0.
 
     XLA builds the whole operand of a long reduction, and fuses the making of it into a short one.
     """
-    (x,), axes = step.operands, step.eqn.params.get("axes", ())
+    (x,), axes = step.operands, step.eqn.params["axes"] if step.name == "reduce_sum" else ()
     if x.size < _LEAST_FOLDED or len(x.shape) - 1 not in axes or jax.device_count() > 1:
         return 0
     return next((n for n in (16, 8, 4) if x.shape[-1] % n == 0 and x.shape[-1] >= 16 * n), 0)

@@ -42,3 +42,15 @@ def test_the_guards_go_by_the_device_and_not_by_the_default_backend(monkeypatch)
 
     x = normal(8, 8)
     assert_close(jt.jit(lambda x: shift(x * 3))(jt.tensor(x, device="cpu")), shift(x * 3))
+
+
+@pytest.mark.parametrize("shape", [(4, 4, 4096), (64, 5, 264), (2, 600, 68)])
+def test_large_rows_are_reduced_as_in_numpy(shape):
+    x = np.random.default_rng(0).normal(3, size=shape).astype(np.float32)
+    x[1, 2, -1] = np.nan
+
+    def reductions(xp, x):
+        return (x * x).sum(-1), x.sum((0, 2)), xp.amax(x, -1), xp.amin(x, (1, 2))
+
+    for got, want in zip(jt.jit(reductions)(jt, x), reductions(np, x.astype(float)), strict=True):
+        np.testing.assert_allclose(got, want, 1e-6)
