@@ -85,14 +85,14 @@ def _grad_fn(self: Tensor) -> GradFn | None:
 
 
 def backward(
-    self: Tensor,
+    input: Tensor,
     gradient: Tensor | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     inputs: Any = None,
 ) -> None:
     """Add this tensor's gradient to the `grad` of each leaf. See `autograd.backward`."""
-    engine.backward([self], [gradient], retain_graph, create_graph, inputs=inputs)
+    engine.backward([input], [gradient], retain_graph, create_graph, inputs=inputs)
 
 
 def _node_hooks(name: str, tensor: Tensor) -> dict[Any, Any]:
