@@ -41,6 +41,17 @@ def user_line() -> str:
     return next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in found), "")
 
 
+def is_deliberate(error: BaseException) -> bool:
+    """Return whether the user's code ended itself, by `sys.exit` or a `raise`, and Ctrl-C did not."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or owner(last.tb_frame) in LIBRARIES:
+        return False
+    step = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+    return isinstance(error, SystemExit) or step == "RAISE_VARARGS"
+
+
 def answer_that_raises() -> bool | None:
     """For the truth test that is running, return the answer that leads straight to a `raise`."""
     frame = next(each for each in stack(sys._getframe()) if owner(each) not in OURS)

@@ -167,10 +167,10 @@ class Compiler:
         if isinstance(error, Uncompilable):
             self._give_up(case, error)
         result = run_uncompiled(self.func, self.habits, args, kwargs)
-        if isinstance(
-            error, Exception
-        ):  # so that error was the trace's, and not the function's own
+        if isinstance(error, Exception):  # so that was the trace's error, and not the function's
             self._give_up(case, _as_refusal(error))
+        elif isinstance(error, (KeyboardInterrupt, SystemExit)):  # so a signal's handler raised it
+            raise error
         return result
 
     def _request(self, given: Arguments, form: Form, scope: _Scope | None = None) -> _Request:
@@ -267,7 +267,7 @@ class Compiler:
         return result
 
     def _failure(self, case: _Case, error: BaseException) -> _Failure:
-        if self.is_strict and isinstance(error, Exception):
+        if self.is_strict and not isinstance(error, Uncompilable):
             raise error
         if self.is_strict:
             raise RuntimeError(f"{self.name} cannot be compiled, because {error}") from None
@@ -313,6 +313,11 @@ class Compiler:
                 caution = next((i for i, x in enumerate(choices) if x < set(plan.symbolic)), None)
                 if caution is None or type(error) is Uncompilable:
                     return request, case, error
+            except (KeyboardInterrupt, SystemExit) as error:
+                if not frames.is_deliberate(error):
+                    raise
+                restore(before)
+                return request, case, error
             else:
                 scope.caution = caution
                 self._keep(request, case, program)

@@ -502,3 +502,18 @@ def test_pytorchs_own_autograd_and_aliases_run_uncompiled(torch):
     assert w.grad.tolist() == [3, 3]
     scratch = strict(lambda: torch.from_numpy(np.zeros(1)).add_(1))
     assert [scratch().item() for _ in range(3)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+def test_a_function_that_ends_itself_leaves_its_state(kind):
+    pending, count = [kind()], jt.zeros(())
+
+    @jt.jit
+    def step():
+        count.add_(1)
+        if pending:
+            raise pending.pop()
+
+    with pytest.raises(kind):
+        step()
+    assert (pending, count.item()) == ([], 1)
