@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from jtransforms.base import dtypes
 from jtransforms.core.primitive import is_concrete
@@ -15,7 +15,7 @@ from jtransforms.tensors import access, devices, trees
 from jtransforms.tensors.devices import Home
 from jtransforms.tensors.storage import Storage
 from jtransforms.tensors.tensor import Tensor, wrap
-from jtransforms.xla.placement import host, jax_default, sole_device
+from jtransforms.xla.placement import host, is_committed, jax_default, sole_device
 from jtransforms.xla.tracing import is_tracing
 
 
@@ -28,7 +28,7 @@ def _follows(tensor: Tensor, position: int) -> bool:
 def _common_home(name: str, tensors: list[Tensor]) -> Home:
     leading = [x for position, x in enumerate(tensors) if not _follows(x, position)] or tensors
     homes = [home for x in leading if (home := access.locate(x).home) is not None]
-    given = [home for home in homes if isinstance(home, SingleDeviceSharding)]
+    given = [home for home in homes if is_committed(home)]
     if len(set(given)) > 1:
         listed = " and ".join(dict.fromkeys(str(devices.device_at(home)) for home in given))
         raise RuntimeError(
@@ -44,7 +44,7 @@ def _brought(thing: Any, device: Any, kept: Storage | None) -> Any:
         return type(thing)(_brought(item, device, kept) for item in thing)
     if type(thing) is not Tensor or (storage := access.locate(thing)) is kept:
         return thing
-    if not isinstance(home := storage.home, SingleDeviceSharding) or sole_device(home) == device:
+    if not is_committed(home := storage.home) or sole_device(home) == device:
         return thing
     strides = devices.strides_for(thing._layout, None)
     return wrap(devices.moved_to(access.read(thing), device), strides)
@@ -60,7 +60,7 @@ def note_home(tensor: Tensor, home: Home) -> None:
 def home_for(device: Any) -> Home:
     """Return the home of a tensor that is made on a device."""
     device = devices.jax_device(device)
-    return device if device == jax_default() else SingleDeviceSharding(device)
+    return device if device == jax_default() else make_single_device_sharding(device)
 
 
 def placed_call(op: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -98,5 +98,5 @@ def placed_call(op: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, 
         if not is_eager:
             note_home(tensor, home)
         elif is_elsewhere and is_concrete(storage.value) and not storage.value.committed:
-            storage.settle_at(SingleDeviceSharding(device))
+            storage.settle_at(make_single_device_sharding(device))
     return result

@@ -30,9 +30,15 @@ def jax_default() -> Any:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
+def is_committed(home: Any) -> bool:
+    """Return whether something is the sharding of an array on one device, and on no mesh with axes."""
+    is_single = isinstance(home, jax.sharding.Sharding) and home.num_devices == 1
+    return is_single and not (isinstance(home, jax.NamedSharding) and home.mesh.axis_names)
+
+
 def sole_device(home: Any) -> Any:
     """Return a device, or the only one of a sharding. Return `None` for anything else."""
-    if isinstance(home, jax.sharding.SingleDeviceSharding):
+    if is_committed(home):
         return next(iter(home.device_set))
     return home if isinstance(home, jax.Device) else None
 
