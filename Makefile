@@ -3,7 +3,7 @@ PYTHON ?= python3
 # With a GPU in the machine, JAX is installed with CUDA, and then uses it.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
-.PHONY: install demo test lint stubs conformance numerics sizes notebooks bench
+.PHONY: install demo test test-all lint stubs conformance numerics sizes notebooks bench
 .PRECIOUS: .venv-%/.ready .venv-tests/.with-%
 
 .venv-%/.ready: pyproject.toml
@@ -24,6 +24,9 @@ demo: .venv-demo/.ready
 test: .venv-tests/.ready
 	.venv-tests/bin/pytest -n auto --maxprocesses 4 --dist loadfile
 
+test-all: .venv-tests/.ready
+	.venv-tests/bin/pytest -n auto --maxprocesses 4 --dist loadfile --all
+
 conformance: .venv-tests/.ready
 	.venv-tests/bin/python -m tools.conformance --write docs/operators.md
 
@@ -34,7 +37,7 @@ sizes: .venv-tests/.ready
 	.venv-tests/bin/python -m tools.sizes
 
 notebooks: .venv-tests/.with-notebooks
-	.venv-tests/bin/python -m tools.notebooks
+	.venv-tests/bin/python -m tools.notebooks $(NOTEBOOKS)
 
 bench: .venv-tests/.with-bench
 	.venv-tests/bin/python -m benchmarks.models --write docs/performance.md

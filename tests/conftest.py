@@ -1,5 +1,7 @@
+import collections
 import gc
 import os
+import random
 import shutil
 import tempfile
 
@@ -11,6 +13,7 @@ _CACHE = "JTRANSFORMS_TEST_CACHE"
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="the JAX backend to test on, such as cpu or gpu")
+    parser.addoption("--all", action="store_true", help="run every case of the long sweeps")
 
 
 def _share_compilations(config):
@@ -33,6 +36,22 @@ def pytest_configure(config):
             jax.devices(device)
         except (RuntimeError, AssertionError) as error:
             raise pytest.UsageError(f"--device {device}: JAX cannot use it: {error}") from None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keep a third of each long sweep's cases, unless all are asked for, or some by name."""
+    if config.getoption("--all") or config.getoption("-k") or any("::" in x for x in config.args):
+        return
+    sweeps = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            sweeps[item.function].append(item)
+    # Not each third, which could miss one value of a parameter altogether.
+    left = {
+        x for cases in sweeps.values() for x in random.Random(0).sample(cases, 2 * len(cases) // 3)
+    }
+    config.hook.pytest_deselected(items=list(left))
+    items[:] = [item for item in items if item not in left]
 
 
 def pytest_collection_finish():

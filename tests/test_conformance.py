@@ -41,6 +41,7 @@ def conformance():
 
 
 @pytest.mark.parametrize("name", SLICE)
+@pytest.mark.sweep
 def test_operator_matches_pytorch_on_its_samples(conformance, name):
     outcome = conformance.opinfo.check_operator(name, samples=1)
     assert conformance.surprises(outcome) == {}

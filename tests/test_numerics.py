@@ -15,6 +15,7 @@ def numerics():
 
 
 @pytest.mark.parametrize("first", range(0, 45, 15))
+@pytest.mark.sweep
 def test_chains_of_operators_match_pytorch(numerics, first):
     trials = map(numerics.drawn, range(first, first + 15))
     assert [(trial, fault) for trial in trials if (fault := trial.fault())] == []

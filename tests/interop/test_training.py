@@ -69,6 +69,7 @@ OPTIMIZERS = {
     ("name", "foreach"),
     [(name, x) for name in OPTIMIZERS for x in (False, True) if not (name == "Muon" and x)],
 )
+@pytest.mark.sweep
 def test_an_optimizer_matches_pytorch_over_20_steps(name, foreach):
     def run(adopt, compiler):
         torch.manual_seed(0)
@@ -258,6 +259,7 @@ def test_transforms_map_and_differentiate_an_adopted_module():
 
 
 @pytest.mark.parametrize("library", [torch, jt], ids=["torch.save", "jt.save"])
+@pytest.mark.sweep
 def test_a_resumed_run_equals_one_that_was_not_stopped(library):
     def start(compiler):
         model = mlp(jt.adopt, nn.Dropout(0.3), nn.BatchNorm1d(4), nn.Dropout(0.3))

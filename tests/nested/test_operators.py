@@ -74,6 +74,7 @@ PER_COMPONENT = {
 
 @pytest.mark.parametrize("make", [with_gaps, strided])
 @pytest.mark.parametrize("name", PER_COMPONENT)
+@pytest.mark.sweep
 def test_operator_matches_a_loop(name, make):
     function = PER_COMPONENT[name]
     if name == "integer_division":

@@ -41,6 +41,7 @@ def vectors(xp, F, x, w, i, m):
 
 
 @pytest.mark.parametrize("program", [layers, views, look_ups, writes, vectors])
+@pytest.mark.sweep
 def test_deferred_selections_match_pytorch(torch, program):
     def step(xp):
         loss = lambda *args: program(xp, xp.nn.functional, *args).sin().sum()

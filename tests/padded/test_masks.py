@@ -53,6 +53,7 @@ def after(statement):
         "i = rows.sum() % 3; x[i : i + 2] = jt.arange(6.0).view(2, 3)",
     ],
 )
+@pytest.mark.sweep
 def test_assignment_through_unknown_mask(statement):
     check(after(statement))
 

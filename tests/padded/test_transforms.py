@@ -48,6 +48,7 @@ def poisoned(row):
 
 
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
+@pytest.mark.sweep
 def test_values_and_gradients_have_their_true_size_and_no_nan(torch, use):
     def step(xp):
         def loss(x, w, mask):
@@ -120,6 +121,7 @@ NESTS = {
 
 
 @pytest.mark.parametrize("nest", NESTS.values(), ids=NESTS)
+@pytest.mark.sweep
 def test_nested_transforms_match_a_loop(nest):
     given = jt.tensor(np.where(MASKS[..., None], np.exp(X), -1)), jt.tensor(MASKS)
     want = nest(looped, lambda f: f)(*given)

@@ -122,6 +122,7 @@ def layered(call):
 
 
 @pytest.mark.parametrize("nest", NESTS)
+@pytest.mark.sweep
 def test_scan_matches_a_python_loop(nest):
     check_nest(nest, recurrent, jt.scan, python_scan)
 
@@ -132,6 +133,7 @@ def test_cond_matches_a_python_if_and_keeps_the_other_branch_nan_out(nest):
 
 
 @pytest.mark.parametrize("nest", NESTS)
+@pytest.mark.sweep
 def test_while_loop_matches_a_python_loop(nest):
     check_nest(nest, doubling, jt.while_loop, python_while)
 
@@ -161,6 +163,7 @@ def wander(while_loop, w, count):
 
 # A carry of 2**15 elements gets 16 slots, which 200 steps fill three times over.
 @pytest.mark.parametrize(("size", "counts"), [(2, (0, 1, 2, 300)), (2**15, (17, 200))])
+@pytest.mark.sweep
 def test_reverse_mode_through_while_loop_repeats_its_draws(size, counts):
     w, step = jt.tensor(normal(size, dtype=np.float64)), jt.grad(wander, 1)
     compiled = jt.jit(step)

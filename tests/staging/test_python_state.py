@@ -261,6 +261,7 @@ def _accepts(call):
 @pytest.mark.parametrize(
     ("dtype", "numbers"), [(jt.int32, (2, 4, 3)), (jt.bfloat16, (0.5, 2.5, 1.5))]
 )
+@pytest.mark.sweep
 def test_every_binary_pointwise_operator_takes_an_input_as_it_takes_the_number(dtype, numbers):
     x = jt.tensor([1, 2, 5]).to(dtype)
     calls = [

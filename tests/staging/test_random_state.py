@@ -91,5 +91,6 @@ def check(seed):
 
 @pytest.mark.filterwarnings("ignore:.*runs uncompiled, because it has been compiled for")
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep
 def test_results_and_state_are_those_of_the_plain_function(seed):
     check(seed)

@@ -98,6 +98,7 @@ def slopes(function, x):
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("mode", ["eager", "jit", "jit-vmap"])
+@pytest.mark.sweep
 def test_results_and_their_aliasing(mode, seed):
     ours, theirs = program(seed + 100 * len(mode))
     arrays = normal(2, *SHAPE, seed=seed, dtype=float)
@@ -113,6 +114,7 @@ def test_results_and_their_aliasing(mode, seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep
 def test_derivatives(seed):
     ours, theirs = program(seed)
     arrays = normal(2, *SHAPE, seed=seed, dtype=float) / 2

@@ -104,6 +104,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("name", WRITES)
+@pytest.mark.sweep
 def test_a_write_happens_whole_or_not_at_all(name):
     (write, part), x, y = WRITES[name], jt.zeros(SHAPE), jt.zeros(SHAPE)
     check(lambda: write(x, y), lambda: cloned(part(x, y)))

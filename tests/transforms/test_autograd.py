@@ -305,6 +305,7 @@ def functional(xp):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep
 def test_a_program_gives_what_pytorch_gives(name, torch):
     assert_close(PROGRAMS[name](jt), PROGRAMS[name](torch), 1e-4)
 

@@ -63,6 +63,7 @@ ORACLES = {
 
 
 @pytest.mark.parametrize("nest", NESTS, ids="-".join)
+@pytest.mark.sweep
 def test_nesting(nest):
     ours, oracle = with_writes, with_formulas
     for name in reversed(nest):

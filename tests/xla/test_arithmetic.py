@@ -81,6 +81,7 @@ def test_a_subnormal_number_does_not_vanish(run):
         lambda x: F.cross_entropy(x, x.argmax(-1)),
     ],
 )
+@pytest.mark.sweep
 def test_normalising_large_computed_scores_stays_finite(run, function):
     scores = normal(16, 33) * 1e12
     assert np.isfinite(run(lambda x, y: function(0.3 * x), scores, scores)).all()
@@ -96,6 +97,7 @@ def test_the_gradient_of_a_computed_maximum_finds_its_winner(run):
 
 @pytest.mark.parametrize("rows", [2, 40_000])
 @pytest.mark.parametrize("dtype", [jt.bfloat16, jt.float16])
+@pytest.mark.sweep
 def test_half_precision_scatters_accumulate_in_float32(run, dtype, rows):
     index, ones = np.arange(8192) % 2, np.ones((8192, 2), dtype.dtype)
     table = np.zeros((rows * 4, 2), dtype.dtype)

@@ -36,6 +36,7 @@ def first(array):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sweep
 def test_jax_differentiates_float64_code_as_we_do(name):
     loss = lambda x: FUNCTIONS[name](x).sin().sum()
     x = jt.tensor(normal(3, 3, dtype=np.float64))

@@ -85,6 +85,7 @@ def check_chain(chosen):
 
 
 @pytest.mark.parametrize("place", range(0, len(STEPS), 2))
+@pytest.mark.sweep
 def test_tiles_change_no_result(always, plans, place):
     check_chain(STEPS[place : place + 1])
     check_chain([STEPS[place + 1], random.Random(place).choice(STEPS)])

@@ -44,6 +44,7 @@ def polar_factor(xp, a):
         (lambda xp, a: xp.linalg.matrix_exp(a), 2 * REAL),
     ],
 )
+@pytest.mark.sweep
 def test_two_orders_match_pytorch_off_the_hermitian_matrices_too(torch, function, array):
     assert_close(derivatives(jt, function, array), derivatives(torch, function, array), 1e-8)
 
@@ -58,6 +59,7 @@ def mixed_difference(a, directions):
 
 
 @pytest.mark.parametrize("size", [3, 6])
+@pytest.mark.sweep
 def test_det_has_its_true_derivatives_at_every_rank(size):
     ranks = np.array([size, size - 1, size - 2, size - 3, 0])
     columns = np.arange(size) >= size - ranks[:, None, None]

@@ -44,6 +44,7 @@ def test_shapes_that_do_not_fit_raise():
 @pytest.mark.parametrize(
     ("queries", "keys", "causal"), [(300, 270, True), (270, 400, False), (1300, 1300, True)]
 )
+@pytest.mark.sweep
 def test_long_sequences_match_the_formula_to_second_order(torch, queries, keys, causal):
     q, k, v = (
         normal(1, heads, n, 3, seed=i, dtype=np.float64)

@@ -32,6 +32,7 @@ def test_a_state_of_the_wrong_batch_size_is_refused():
 
 
 @pytest.mark.parametrize(("name", "gates"), [("lstm", 4), ("gru", 3), ("rnn_tanh", 1)])
+@pytest.mark.sweep
 def test_both_directions_match_pytorch_to_second_order(torch, name, gates):
     shapes = [
         (4, 2, 3),

@@ -59,5 +59,6 @@ def test_covariances_match_numpy():
         lambda xp, x, w: xp.histogramdd(x * 0 + 1e4, 2),
     ],
 )
+@pytest.mark.sweep
 def test_histogramdd(function):
     check_op(function, normal(4, 9, 3), abs(normal(4, 9)), grad=False)

@@ -131,6 +131,7 @@ USES = {
 
 @pytest.mark.parametrize("length", [1, T], ids=["vector", "sequence"])
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.sweep
 def test_a_use_of_outer_products_does_not_build_them(use, length):
     arrays = normal(0, B, length, M), normal(1, B, length, N), normal(2, B)
     function = lambda a, x, f: USES[use](outer(a, x), f)
@@ -262,6 +263,7 @@ def test_the_tangent_kernel_does_not_build_the_jacobians():
 @pytest.mark.parametrize(
     ("use", "length"), [("clipping", T), ("kernel", T), ("joined clipping", 1)]
 )
+@pytest.mark.sweep
 def test_derivatives_are_the_eager_ones(use, length):
     arrays = normal(0, B, length, M), normal(1, B, length, N), normal(2, B)
     loss = lambda a, x, f: USES[use](outer(a, x), f).square().sum()

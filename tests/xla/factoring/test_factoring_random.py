@@ -195,6 +195,7 @@ def check(seed, derivatives):
 
 
 @pytest.mark.parametrize("first", range(0, 24, 12))
+@pytest.mark.sweep
 def test_random_programs_keep_their_values_and_derivatives(first):
     rewritten = [check(seed, derivatives=seed % 9 == 0) for seed in range(first, first + 12)]
     assert sum(rewritten) >= 4
