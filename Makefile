@@ -22,10 +22,10 @@ demo: .venv-demo/.ready
 	.venv-demo/bin/python notebooks/quickstart.py
 
 test: .venv-tests/.ready
-	.venv-tests/bin/pytest -n auto --maxprocesses 4 --dist loadfile
+	.venv-tests/bin/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-all: .venv-tests/.ready
-	.venv-tests/bin/pytest -n auto --maxprocesses 4 --dist loadfile --all
+	.venv-tests/bin/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder --all
 
 conformance: .venv-tests/.ready
 	.venv-tests/bin/python -m tools.conformance --write docs/operators.md
