@@ -12,7 +12,6 @@ from typing import Any
 from jtransforms.core.batching import Pair, batched_at
 from jtransforms.core.primitive import Primitive
 from jtransforms.core.rebatch import with_bdim_at
-from jtransforms.nested.blocks import TABLES, block_pairs_p
 from jtransforms.nested.kernels import (
     put_rows_p,
     reduce_rows_p,
@@ -20,7 +19,8 @@ from jtransforms.nested.kernels import (
     scan_rows_p,
     take_rows_p,
 )
-from jtransforms.nested.projection import MATRIX_PRODUCT, project_p, transpose_apart_p
+from jtransforms.nested.operators.blocks import TABLES, block_pairs_p
+from jtransforms.nested.operators.projection import MATRIX_PRODUCT, project_p, transpose_apart_p
 from jtransforms.ops.products.contraction import contract_p
 
 from .families import variadic_bdims

@@ -1,7 +1,5 @@
 """Nested tensors: ragged batches without padding."""
 
-# These register the operators' handlers, and the pytree nodes.
-from jtransforms.nested import attention, layers, looping, pytree, reductions, shaping  # noqa: F401
 from jtransforms.nested.base import NestedTensor
 from jtransforms.nested.construction import (
     as_nested_tensor,

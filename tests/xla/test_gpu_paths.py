@@ -13,7 +13,7 @@ import jtransforms.nn.functional as F
 import support
 from jtransforms.core import checks
 from jtransforms.dispatch import operator
-from jtransforms.nested import blocks
+from jtransforms.nested.operators import blocks
 from jtransforms.ops.nn import attention_cudnn
 from jtransforms.xla import sealing
 from jtransforms.xla.compile import Compiled

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jtransforms.base.subsets import Mask, chosen, spread
 from jtransforms.base.types import Value
 from jtransforms.core.primitive import primitive
-from jtransforms.nested.terms import KEYS, QUERIES, Pulled, Pushed, Running, Term
+from jtransforms.nested.operators.terms import KEYS, QUERIES, Pulled, Pushed, Running, Term
 
 #: The starts and the lengths of the queries, then those of the keys, come before the arrays.
 TABLES = 4

@@ -9,12 +9,12 @@ from jtransforms.base import dtypes, shapes
 from jtransforms.dispatch.apply import apply_many, copied
 from jtransforms.dispatch.layers import floating
 from jtransforms.nested.base import Call, handles
-from jtransforms.nested.blocks import block_pairs_p
 from jtransforms.nested.construction import from_dense, to_jagged
 from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.mapping import broadcast_by_component, nested_like
-from jtransforms.nested.pointwise import in_layout_of
-from jtransforms.nested.terms import Running, Weights
+from jtransforms.nested.operators.blocks import block_pairs_p
+from jtransforms.nested.operators.pointwise import in_layout_of
+from jtransforms.nested.operators.terms import Running, Weights
 from jtransforms.ops.nn.dropout import check_rate
 from jtransforms.ops.pointwise.choosing import where
 from jtransforms.ops.random.sampling import randint

@@ -13,9 +13,9 @@ from jtransforms.nested.base import Call, each_result, handles
 from jtransforms.nested.construction import to_strided
 from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.mapping import by_component, nested_like
-from jtransforms.nested.pointwise import as_jagged, in_layout_of, is_packable
+from jtransforms.nested.operators.pointwise import as_jagged, in_layout_of, is_packable
+from jtransforms.nested.operators.segments import Segments
 from jtransforms.nested.rows import NOWHERE
-from jtransforms.nested.segments import Segments
 from jtransforms.ops.indexing.masking import lined_up
 from jtransforms.ops.pointwise.choosing import where
 from jtransforms.tensors.tensor import Tensor, wrap

@@ -11,8 +11,8 @@ from jtransforms.base.types import Shape
 from jtransforms.dispatch.apply import result_type
 from jtransforms.nested.base import TAKE_TURNED, Call, Turned, handles
 from jtransforms.nested.construction import as_nested_tensor
-from jtransforms.nested.indexing import slice_batch, subscript
 from jtransforms.nested.jagged import JaggedTensor, RaggedSize, gathered
+from jtransforms.nested.operators.indexing import slice_batch, subscript
 from jtransforms.nested.rows import Rows
 from jtransforms.nested.strided import StridedTensor, viewing_all
 from jtransforms.nested.tables import derive

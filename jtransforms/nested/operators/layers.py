@@ -11,8 +11,8 @@ from jtransforms.nested.base import Call, handles
 from jtransforms.nested.construction import as_nested_tensor, to_jagged
 from jtransforms.nested.jagged import JaggedTensor, RaggedSize
 from jtransforms.nested.mapping import broadcast_by_component, by_component, nested_like
-from jtransforms.nested.pointwise import as_jagged, in_layout_of, is_packable, pointwise
-from jtransforms.nested.projection import projected
+from jtransforms.nested.operators.pointwise import as_jagged, in_layout_of, is_packable, pointwise
+from jtransforms.nested.operators.projection import projected
 from jtransforms.nested.rows import Rows, may_be_tracked, repeat_rows, running_total
 from jtransforms.nested.strided import StridedTensor
 from jtransforms.nested.tables import derive

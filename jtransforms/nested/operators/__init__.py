@@ -1,0 +1,1 @@
+"""What operators do to nested tensors. Each module registers its handlers."""
