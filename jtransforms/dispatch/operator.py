@@ -51,6 +51,8 @@ class Operator:
     tags: frozenset[str] = frozenset()
     #: For an `op_` form, the operator that it writes the result of.
     out_of_place: Operator | None = None
+    #: And for that operator, its `op_` form.
+    in_place: Operator | None = field(default=None, init=False)
     #: The public function.
     call: Callable[..., Any] = field(init=False)
 
@@ -181,9 +183,9 @@ def _write_out(name: str, result: Any, out: Any) -> Any:
             if type(target) is Tensor and target.shape != value.shape:
                 if 0 not in target.shape:
                     warn(f"{name}: out= is resized to {tuple(value.shape)}")
-                value = OPERATORS["clone"].call(value)  # it may be a view of the target
+                value = value.clone()  # it may be a view of the target
                 viewing.resize(name, target, tuple(value.shape))
-            OPERATORS["copy_"].call(target, value)
+            target.copy_(value)
 
     if isinstance(result, Tensor):
         fill()
@@ -281,7 +283,7 @@ def operator(
     def declare(function: F) -> F:
         short = name or function.__name__
         op = Operator(f"{namespace}.{short}" if namespace else short, function, frozenset(tags))
-        in_place = _in_place_form(op) if inplace else None
+        in_place = op.in_place = _in_place_form(op) if inplace else None
         if not namespace if method is None else method:
             attach(short, op.call)
             if in_place is not None:
@@ -307,15 +309,16 @@ def updating(plan: Callable[P, Update | Tensor]) -> Callable[P, Tensor]:
 
 def in_place_of(function: F) -> F:
     """Return the `op_` form of an operator that was declared with `inplace=True`."""
-    return cast(F, OPERATORS[f"{operator_of(function).name}_"].call)
+    in_place = operator_of(function).in_place
+    assert in_place is not None
+    return cast(F, in_place.call)
 
 
 def alias(function: F, name: str) -> F:
     """Give an operator's method, and its `op_` method, a second name."""
-    op = operator_of(function)
     attach(name, function)
-    if f"{op.name}_" in OPERATORS:
-        attach(f"{name}_", in_place_of(function))
+    if (in_place := operator_of(function).in_place) is not None:
+        attach(f"{name}_", in_place.call)
     return function
 
 

@@ -11,10 +11,16 @@ Tags: TypeAlias = tuple[str, ...]
 POINTWISE: Tags = ("pointwise",)
 #: A pointwise operator that hands a Python float to its kernel, and never looks at its value.
 ARITHMETIC: Tags = (*POINTWISE, "arithmetic")
+#: A pointwise operator that refuses an integer divisor of 0.
+DIVIDING: Tags = (*POINTWISE, "dividing")
 #: Combines the elements along `dim`.
 REDUCTION: Tags = ("reduction",)
 #: May return an alias of its input.
 VIEW: Tags = ("view",)
+#: Its input's strides decide whether it gives an alias.
+MAY_ALIAS: Tags = ("may alias",)
+#: Its input's strides decide the values that it gives.
+READS_STRIDES: Tags = ("reads strides",)
 #: Changes its input's values or, with `VIEW`, its metadata.
 INPLACE: Tags = ("inplace",)
 #: Makes a tensor from sizes or data.

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 from jtransforms.base.dtypes import DType
 from jtransforms.base.types import Shape, Size, Value
-from jtransforms.dispatch.operator import Operator
+from jtransforms.dispatch.operator import Operator, operator_of
+from jtransforms.dispatch.tags import LIKE, POINTWISE, REDUCTION, Tags
 from jtransforms.nested.tables import Table
 from jtransforms.tensors import devices
 from jtransforms.tensors.tensor import Tensor
@@ -24,6 +25,7 @@ class Call:
 
     def __init__(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
+        #: For messages.
         self.name = op.name.rpartition(".")[2]
 
     @functools.cached_property
@@ -99,31 +101,35 @@ def each_result(convert: Callable[[Tensor], Any], result: Any) -> Any:
     return getattr(result, "_make", type(result))(map(convert, result))
 
 
-Handler: TypeAlias = Callable[[Call], Any]
-H = TypeVar("H", bound=Handler)
-
-#: By an operator's name, or by a tag in angle brackets for the operators that have none.
-HANDLERS: dict[str, Handler] = {}
+H = TypeVar("H", bound=Callable[..., Any])
 
 
-#: The handlers that take a `Turned` tensor too.
-TAKE_TURNED: set[Handler] = set()
+class _Handler(NamedTuple):
+    run: Callable[[Call], Any]
+    takes_turned: bool
 
 
-def handles(*names: str) -> Callable[[H], H]:
-    """Register a handler. A name may leave out `nn.functional.`."""
+_HANDLERS: dict[Operator | Tags, _Handler] = {}
+
+
+def handles(*operators: Any, takes_turned: bool = False, **traits: Any) -> Callable[[H], H]:
+    """Register `handler(call, **traits)` for some functions, methods and properties.
+
+    A tag among them stands for those of its operators that have no handler of their own.
+    """
 
     def register(handler: H) -> H:
-        for name in names:
-            HANDLERS[name] = HANDLERS[f"nn.functional.{name}"] = handler
+        for each in operators:
+            key = each if type(each) is tuple else operator_of(getattr(each, "fget", each))
+            _HANDLERS[key] = _Handler(functools.partial(handler, **traits), takes_turned)
         return handler
 
     return register
 
 
-def _handler_for(op: Operator) -> Handler | None:
-    tagged = (f"<{tag}>" for tag in ("pointwise", "like", "reduction") if tag in op.tags)
-    return HANDLERS.get(op.name) or HANDLERS.get(next(tagged, ""))
+def _handler_for(op: Operator) -> _Handler | None:
+    tagged = (_HANDLERS[tags] for tags in (POINTWISE, LIKE, REDUCTION) if op.tags.issuperset(tags))
+    return _HANDLERS.get(op) or next(tagged, None)
 
 
 class NestedTensor(Tensor):
@@ -145,9 +151,9 @@ class NestedTensor(Tensor):
             return NotImplemented
         is_turned = any(type(x) is Turned for x in call.nested())
         try:
-            if handler is None or (is_turned and handler not in TAKE_TURNED):
+            if handler is None or (is_turned and not handler.takes_turned):
                 call.refuse()
-            return handler(call)
+            return handler.run(call)
         except Unpacked:
             if (result := cls._loop(call)) is NotImplemented:
                 raise

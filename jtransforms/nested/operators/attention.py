@@ -15,6 +15,7 @@ from jtransforms.nested.mapping import broadcast_by_component, nested_like
 from jtransforms.nested.operators.blocks import block_pairs_p
 from jtransforms.nested.operators.pointwise import in_layout_of
 from jtransforms.nested.operators.terms import Running, Weights
+from jtransforms.ops.nn.attention import scaled_dot_product_attention
 from jtransforms.ops.nn.dropout import check_rate
 from jtransforms.ops.pointwise.choosing import where
 from jtransforms.ops.random.sampling import randint
@@ -36,7 +37,7 @@ def _sequences(x: Any) -> JaggedTensor | None:
     return x if isinstance(x, JaggedTensor) else to_jagged(x)
 
 
-@handles("scaled_dot_product_attention")
+@handles(scaled_dot_product_attention)
 def _attention(call: Call) -> Any:
     given = call["query"], call["key"], call["value"]
     query = given[0]

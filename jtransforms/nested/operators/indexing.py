@@ -201,7 +201,7 @@ def _is_mask(index: Any) -> bool:
     return isinstance(index, Tensor) and index.is_nested and index.dtype is dtypes.bool
 
 
-@handles("__getitem__")
+@handles(Tensor.__getitem__)
 def _getitem(call: Call) -> Any:
     x, index = call.input, call["index"]
     if x.is_nested:
@@ -214,7 +214,7 @@ def _getitem(call: Call) -> Any:
     return places._with(x[places._rows.masked(places._buffer, 0, places._dim - 1)])
 
 
-@handles("__setitem__")
+@handles(Tensor.__setitem__)
 def _setitem(call: Call) -> None:
     x, index, value = call.input, call["index"], call["value"]
     if not x.is_nested:
@@ -233,31 +233,38 @@ def _setitem(call: Call) -> None:
     put_rows(target, take_rows(target, places).copy_(value), places)
 
 
-@handles("select", "narrow", "index_select")
-def _along(call: Call) -> Any:
-    x = call.input
-    if len(call.nested()) > 1 or not x.is_nested:
+def _indexed_dim(call: Call) -> int:
+    if len(call.nested()) > 1 or not call.input.is_nested:
         call.refuse("with a nested index")
-    dim = shapes.wrap_dim(call["dim"], x.ndim)
-    entry = call["index"]
-    if call.name == "index_select" and dim and isinstance(x, JaggedTensor) and dim != x._dim:
+    return shapes.wrap_dim(call["dim"], call.input.ndim)
+
+
+@handles(Tensor.select)
+def _select(call: Call) -> Any:
+    return subscript(call.input, (*[_ALL] * _indexed_dim(call), call["index"]))
+
+
+@handles(Tensor.index_select)
+def _index_select(call: Call) -> Any:
+    x, dim = call.input, _indexed_dim(call)
+    if isinstance(x, JaggedTensor) and dim not in (0, x._dim):
         return x._with(call.but(x._buffer, dim=dim - 1).run())
-    if call.name == "narrow":
-        start, length = operator.index(call["start"]), call["length"]
-        entry = slice(start, start + length or (None if start < 0 else 0))
-        needed = max(-start, start + length)
-        if length < 0 or (start < 0 and length > -start):
-            raise RuntimeError(
-                f"narrow: start {start} and length {length} do not fit any dimension"
-            )
-        message = (
-            f"narrow: start {start} and length {length} exceed dimension {dim} of component {{}}"
-        )
-        size = x._regular_sizes()[dim]
-        if size is None and isinstance(x, JaggedTensor):
-            sizes = x._rows.sizes()
-        else:
-            sizes = tables.constant(x._shapes("narrow")[:, dim - 1] if size is None else [size])
-        limit = tables.constant(min(needed, NOWHERE))
-        tables.check_components(_is_too_short, sizes, limit, error=RuntimeError, message=message)
-    return subscript(x, (*[_ALL] * dim, entry))
+    return _select(call)
+
+
+@handles(Tensor.narrow)
+def _narrow(call: Call) -> Any:
+    x, dim = call.input, _indexed_dim(call)
+    start, length = operator.index(call["start"]), call["length"]
+    if length < 0 or (start < 0 and length > -start):
+        raise RuntimeError(f"narrow: start {start} and length {length} do not fit any dimension")
+    size = x._regular_sizes()[dim]
+    if size is None and isinstance(x, JaggedTensor):
+        sizes = x._rows.sizes()
+    else:
+        sizes = tables.constant(x._shapes("narrow")[:, dim - 1] if size is None else [size])
+    needed = tables.constant(min(max(-start, start + length), NOWHERE))
+    message = f"narrow: start {start} and length {length} exceed dimension {dim} of component {{}}"
+    tables.check_components(_is_too_short, sizes, needed, error=RuntimeError, message=message)
+    stop = start + length or (None if start < 0 else 0)
+    return subscript(x, (*[_ALL] * dim, slice(start, stop)))

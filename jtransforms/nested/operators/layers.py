@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jtransforms.base import dtypes
@@ -16,7 +16,13 @@ from jtransforms.nested.operators.projection import projected
 from jtransforms.nested.rows import Rows, may_be_tracked, repeat_rows, running_total
 from jtransforms.nested.strided import StridedTensor
 from jtransforms.nested.tables import derive
-from jtransforms.ops.products.matrices import matmul
+from jtransforms.ops.linalg import functions
+from jtransforms.ops.nn import losses, normalization
+from jtransforms.ops.nn.classification import cross_entropy, nll_loss
+from jtransforms.ops.nn.dropout import dropout1d, dropout2d, dropout3d
+from jtransforms.ops.nn.embedding import embedding, one_hot
+from jtransforms.ops.nn.linear import linear
+from jtransforms.ops.products.matrices import bmm, matmul
 from jtransforms.tensors.tensor import Tensor
 
 #: Up to this many elements, a matrix for each row costs less than a program for each length.
@@ -43,40 +49,53 @@ def _only_input_is_nested(call: Call) -> Any:
     return call.input
 
 
-@handles("linear", "layer_norm", "rms_norm", "embedding", "one_hot")
-def _rowwise(call: Call) -> Any:
-    """Run an operator that maps the last few dimensions, with shared parameters."""
-    x, shape = _only_input_is_nested(call), call["normalized_shape"]
-    shape = shape if shape is None or isinstance(shape, Sequence) else (shape,)
-    if shape is not None and any(isinstance(size, RaggedSize) for size in shape):
-        return _norm_over_rows(call, x, shape)
-    _check_regular(call, x, int(call.name == "linear") if shape is None else len(shape))
+def _on_strided(call: Call, handler: Callable[[Call], Any]) -> Any:
+    if is_packable(call):
+        return in_layout_of(call, handler(as_jagged(call)))
+    return nested_like(call.input, by_component(call))
+
+
+@handles(linear)
+def _linear(call: Call) -> Any:
+    x, weight, bias = _only_input_is_nested(call), call["weight"], call["bias"]
+    _check_regular(call, x, 1)
     if isinstance(x, StridedTensor):
-        if is_packable(call):
-            return in_layout_of(call, _rowwise(as_jagged(call)))
-        if call.name in ("embedding", "one_hot"):
-            flat = call.but(x._elements()).run()
-            wider = x._geometry.packed(
-                [(*size, flat.size(1)) for size in x._geometry.sizes], x.ndim
-            )
-            return StridedTensor(flat.contiguous().flatten(), wider)
-        return nested_like(x, by_component(call))
-    rows, axis = x._rows, x._dim - 1
-    if call.name == "linear":
-        weight, bias = call["weight"], call["bias"]
-        buffer = _factor(x, weight)
-        if bias is not None and bias.ndim > 1:
-            call.refuse("with a bias of more than one dimension")
-        is_usual = bias is None or (bias.dtype is x.dtype and bias.shape == weight.shape[:1])
-        if is_usual and weight.ndim == 2 and (product := projected(buffer, weight.T)) is not None:
-            return x._with(product if bias is None else product + bias)
-    elif call["scale_grad_by_freq"] or call["max_norm"] is not None:  # these count the indices
+        return _on_strided(call, _linear)
+    if bias is not None and bias.ndim > 1:
+        call.refuse("with a bias of more than one dimension")
+    buffer = _factor(x, weight)
+    is_usual = bias is None or (bias.dtype is x.dtype and bias.shape == weight.shape[:1])
+    if is_usual and weight.ndim == 2 and (product := projected(buffer, weight.T)) is not None:
+        return x._with(product if bias is None else product + bias)
+    return x._with(call.but(buffer).run())
+
+
+@handles(embedding, one_hot)
+def _look_up(call: Call) -> Any:
+    x = _only_input_is_nested(call)
+    if isinstance(x, StridedTensor) and is_packable(call):
+        return _on_strided(call, _look_up)
+    if isinstance(x, StridedTensor):
+        flat = call.but(x._elements()).run()
+        wider = x._geometry.packed([(*size, flat.size(1)) for size in x._geometry.sizes], x.ndim)
+        return StridedTensor(flat.contiguous().flatten(), wider)
+    if call["scale_grad_by_freq"] or call["max_norm"] is not None:  # these count the indices
         return _without_padding(call, x)
-    elif shape is None:
-        buffer = rows.masked(x._buffer, 0, axis)
-    else:
-        is_tracked = any(map(may_be_tracked, (x._buffer, call["weight"], call["bias"])))
-        buffer = rows.harmless(x._buffer, axis) if is_tracked else x._buffer
+    return x._with(call.but(x._rows.masked(x._buffer, 0, x._dim - 1)).run())
+
+
+@handles(normalization.layer_norm, centres=True)
+@handles(normalization.rms_norm)
+def _norm(call: Call, centres: bool = False) -> Any:
+    x, shape = _only_input_is_nested(call), call["normalized_shape"]
+    shape = shape if isinstance(shape, Sequence) else (shape,)
+    if any(isinstance(size, RaggedSize) for size in shape):
+        return _norm_over_rows(call, x, shape, centres)
+    _check_regular(call, x, len(shape))
+    if isinstance(x, StridedTensor):
+        return _on_strided(call, _norm)
+    is_tracked = any(map(may_be_tracked, (x._buffer, call["weight"], call["bias"])))
+    buffer = x._rows.harmless(x._buffer, x._dim - 1) if is_tracked else x._buffer
     return x._with(call.but(buffer).run())
 
 
@@ -87,21 +106,20 @@ def _without_padding(call: Call, x: JaggedTensor) -> JaggedTensor:
     return JaggedTensor._from_rows_first(call.but(exact).run(), rows, x._dim)
 
 
-def _norm_over_rows(call: Call, x: Any, shape: Sequence[Any]) -> Any:
+def _norm_over_rows(call: Call, x: Any, shape: Sequence[Any], centres: bool) -> Any:
     if tuple(shape) != tuple(x.shape[1:][-len(shape) :]):
         raise RuntimeError(
             f"{call.name}: normalized_shape {tuple(shape)} does not end {x._describe()}"
         )
-    if call["weight"] is not None or call["bias"] is not None or call.name != "layer_norm":
+    if call["weight"] is not None or call["bias"] is not None or not centres:
         call.refuse("over the ragged dimension, other than layer_norm without parameters,")
     dims = tuple(range(x.ndim - len(shape), x.ndim))
     centred = x - x.mean(dims, keepdim=True)
     return centred * (centred.square().mean(dims, keepdim=True) + call["eps"]).rsqrt()
 
 
-@handles(
-    "group_norm", "instance_norm", "local_response_norm", "dropout1d", "dropout2d", "dropout3d"
-)
+@handles(normalization.group_norm, normalization.instance_norm, normalization.local_response_norm)
+@handles(dropout1d, dropout2d, dropout3d)
 def _per_sample(call: Call) -> Any:
     """Run an operator on channels, in dimension 1, that treats each sample of a batch alone."""
     x = _only_input_is_nested(call)
@@ -111,7 +129,7 @@ def _per_sample(call: Call) -> Any:
     return x if call["inplace"] else nested_like(x, result)
 
 
-@handles("batch_norm")
+@handles(normalization.batch_norm)
 def _batch_norm(call: Call) -> Any:
     x = _only_input_is_nested(call)
     if not is_packable(call) or x._regular_sizes()[1] is None:
@@ -119,7 +137,7 @@ def _batch_norm(call: Call) -> Any:
     return in_layout_of(call, _without_padding(call, as_jagged(call).input))
 
 
-@handles("prelu")
+@handles(Tensor.prelu)
 def _prelu(call: Call) -> Any:
     x, weight = _only_input_is_nested(call), call["weight"]
     slope = weight.reshape(()) if weight.numel() == 1 else weight.view(-1, *[1] * (x.ndim - 2))
@@ -165,13 +183,19 @@ def _jagged_product(left: Any, right: Any) -> Any:
     return JaggedTensor._from_rows_first(product, rows, dim)
 
 
-@handles("matmul", "linalg.matmul", "bmm")
+@handles(bmm)
+def _bmm(call: Call) -> Any:
+    left, right = call.tensors()
+    if not (left.ndim == right.ndim == 3 and len(left) == len(right)):
+        raise RuntimeError("bmm: expected two 3-D tensors with the same number of matrices")
+    return _matmul(call)
+
+
+@handles(matmul, functions.matmul)
 def _matmul(call: Call) -> Any:
     operands: list[Any] = call.tensors()
     left, right = operands
     like, rank = call.nested()[0], max(left.ndim, right.ndim)
-    if call.name == "bmm" and not (left.ndim == right.ndim == 3 and len(left) == len(right)):
-        raise RuntimeError("bmm: expected two 3-D tensors with the same number of matrices")
     if any(x.ndim != rank or rank < 3 for x in call.nested()) and not (
         rank == 2 and right.ndim == 1
     ):
@@ -206,27 +230,34 @@ def _reduction(call: Call) -> str:
     return reduction
 
 
-def _reduced(call: Call, losses: Any) -> Any:
+def _reduced(call: Call, terms: Any) -> Any:
     reduction = _reduction(call)
-    if reduction == "batchmean" and call.name == "kl_div":
-        return losses.sum() / len(losses)
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"{call.name}: {reduction} is not a valid value for reduction")
-    return losses if reduction == "none" else getattr(losses, reduction)()
+    return terms if reduction == "none" else getattr(terms, reduction)()
 
 
-@handles("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "kl_div")
-@handles("binary_cross_entropy", "binary_cross_entropy_with_logits", "poisson_nll_loss")
-def _elementwise_loss(call: Call) -> Any:
+@handles(losses.mse_loss, losses.l1_loss, losses.smooth_l1_loss, losses.huber_loss)
+@handles(losses.soft_margin_loss, losses.poisson_nll_loss)
+@handles(losses.binary_cross_entropy, takes_weight=True, has_checks=True)
+@handles(losses.binary_cross_entropy_with_logits, takes_weight=True)
+def _elementwise_loss(call: Call, takes_weight: bool = False, has_checks: bool = False) -> Any:
     if not (call.input.is_nested and call["target"].is_nested):
         call.refuse("with one dense operand")
-    if call["weight"] is not None and not call.name.startswith("binary"):
+    if call["weight"] is not None and not takes_weight:
         call.refuse("with a weight")
     _reduction(call)
-    return _reduced(call, pointwise(call.but(reduction="none")))
+    return _reduced(call, pointwise(call.but(reduction="none"), has_checks))
 
 
-@handles("cross_entropy", "nll_loss")
+@handles(losses.kl_div)
+def _divergence(call: Call) -> Any:
+    if _reduction(call) == "batchmean":
+        return _elementwise_loss(call.but(reduction="sum")) / len(call.input)
+    return _elementwise_loss(call)
+
+
+@handles(cross_entropy, nll_loss)
 def _classification(call: Call) -> Any:
     """Classes lie in dimension 1, as for dense tensors, or in dimension 2 if 1 is ragged."""
     scores, target, reduction = call.input, call["target"], _reduction(call)
@@ -246,7 +277,7 @@ def _classification(call: Call) -> Any:
     dense = call.but(rows.masked(scores._rows_first()), target=labels)
     if reduction != "none" and not is_soft:
         return dense.run()
-    losses = JaggedTensor._from_rows_first(
+    terms = JaggedTensor._from_rows_first(
         dense.but(reduction="none").run(), rows, max(scores._dim - 1, 1)
     )
-    return in_layout_of(call, _reduced(call, losses))
+    return in_layout_of(call, _reduced(call, terms))

@@ -7,13 +7,16 @@ from typing import Any
 
 from jtransforms.base import dtypes
 from jtransforms.core import checks
+from jtransforms.dispatch.tags import LIKE, POINTWISE
 from jtransforms.nested import tables
-from jtransforms.nested.base import TAKE_TURNED, Call, NestedTensor, each_result, handles
+from jtransforms.nested.base import Call, NestedTensor, each_result, handles
 from jtransforms.nested.construction import to_jagged, to_strided
 from jtransforms.nested.jagged import JaggedTensor
 from jtransforms.nested.mapping import broadcast_by_component, nested_like, with_batch
 from jtransforms.nested.rows import may_be_tracked, repeat_rows
 from jtransforms.nested.strided import StridedTensor
+from jtransforms.ops.basics.type_info import result_type
+from jtransforms.ops.pointwise.choosing import where
 from jtransforms.tensors import access, devices
 from jtransforms.tensors.tensor import Tensor
 
@@ -42,7 +45,8 @@ def in_layout_of(call: Call, result: Any) -> Any:
 
 
 def _is_in_place(call: Call) -> bool:
-    return "inplace" in call.op.tags or ("." in call.op.name and bool(call["inplace"]))
+    has_flag = "inplace" in call.op.signature.by_name
+    return "inplace" in call.op.tags or (has_flag and bool(call["inplace"]))
 
 
 def lined_up(call: Call, like: JaggedTensor, dense: Tensor) -> Tensor:
@@ -59,19 +63,12 @@ def lined_up(call: Call, like: JaggedTensor, dense: Tensor) -> Tensor:
     return dense[0] if has_batch else dense
 
 
-def _on_jagged(call: Call) -> Any:
+def _on_jagged(call: Call, has_checks: bool) -> Any:
     like: JaggedTensor = call.nested()[0]
     rows, axis, tensors = like._rows, like._dim - 1, call.tensors()
     is_in_place = _is_in_place(call)
-    # Samplers, integer division and this loss check their operands, padding included.
-    has_checks = (
-        "random" in call.op.tags
-        or call.name == "binary_cross_entropy"
-        or (
-            call.name.rstrip("_") in ("div", "floor_divide", "remainder", "fmod")
-            and all(x.dtype.category < dtypes.FLOATING for x in tensors)
-        )
-    )
+    is_integral = all(x.dtype.category < dtypes.FLOATING for x in tensors)
+    has_checks |= "random" in call.op.tags or (is_integral and "dividing" in call.op.tags)
     is_shared = False
 
     def prepared(x: Tensor) -> Tensor:
@@ -130,9 +127,9 @@ def _check_broadcast(call: Call) -> None:
             )
 
 
-@handles("<pointwise>", "frexp")
-def pointwise(call: Call) -> Any:
-    """Run an operator that treats each element alone."""
+@handles(POINTWISE, Tensor.frexp)
+def pointwise(call: Call, has_checks: bool = False) -> Any:
+    """Run an operator that treats each element alone. One that checks them gets ones as padding."""
     like, *others = call.nested()
     is_in_place = _is_in_place(call)
     if "view" in call.op.tags:
@@ -142,15 +139,13 @@ def pointwise(call: Call) -> Any:
     if any(other.ndim != like.ndim for other in others):
         shapes = " and ".join(x._describe() for x in call.nested())
         raise RuntimeError(f"{call.name}: nested tensors need equal ranks, got shapes {shapes}")
-    if call.name == "copy_" and others and _is_same_view(like, others[0]):
-        return like
     kinds = set(map(type, call.nested()))
     if kinds == {StridedTensor} and (not is_in_place or like._geometry.is_contiguous):
         is_equal = all(other._geometry.sizes == like._geometry.sizes for other in others)
         if is_equal and all(x.is_nested or not x.ndim for x in call.tensors()):
             return _on_strided(call)
     if is_packable(call) and (not is_in_place or isinstance(like, JaggedTensor)):
-        return in_layout_of(call, _on_jagged(as_jagged(call)))
+        return in_layout_of(call, _on_jagged(as_jagged(call), has_checks))
     _check_broadcast(call)
     for dense in call.tensors():
         sizes = zip(
@@ -174,20 +169,28 @@ def _is_same_view(first: Any, second: Any) -> bool:
     return bool(first._dim == second._dim and first._rows.is_same(second._rows))
 
 
-@handles("where")
+@handles(Tensor.copy_)
+def _copy(call: Call) -> Any:
+    return call.input if _is_same_view(call.input, call["src"]) else pointwise(call)
+
+
+@handles(where)
 def _where(call: Call) -> Any:
     return call.refuse("without values") if call["input"] is None else pointwise(call)
 
 
-@handles("is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "element_size")
-@handles("Tensor.device", "Tensor.is_cuda", "Tensor.is_cpu", "Tensor.itemsize")
-@handles("Tensor.requires_grad", "Tensor.is_leaf", "Tensor.is_sparse", "result_type")
-@handles("new_full", "new_zeros", "new_ones", "new_empty", "new_tensor")
+@handles(
+    Tensor.is_floating_point, Tensor.is_complex, Tensor.is_signed, Tensor.is_conj, Tensor.is_neg,
+    Tensor.element_size, Tensor.itemsize, Tensor.device, Tensor.is_cuda, Tensor.is_cpu,
+    Tensor.requires_grad, Tensor.is_leaf, Tensor.is_sparse, result_type, Tensor.new_full,
+    Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_tensor, takes_turned=True,
+)  # fmt: skip
 def _on_metadata(call: Call) -> Any:
     return call.converted(lambda x: x._buffer if isinstance(x, NestedTensor) else x).run()
 
 
-@handles("to", "type_as", "Tensor.data", "Tensor.real", "Tensor.imag", "requires_grad_")
+@handles(Tensor.to, Tensor.type_as, Tensor.requires_grad_, takes_turned=True)
+@handles(Tensor.data, Tensor.real, Tensor.imag, takes_turned=True)
 def _on_buffer(call: Call) -> Any:
     """Run an operator that maps its first operand, and reads no more than metadata of the rest."""
     input, result = call.input, _on_metadata(call)
@@ -196,10 +199,7 @@ def _on_buffer(call: Call) -> Any:
     return input if result is input._buffer else input._with(result)
 
 
-TAKE_TURNED.update((_on_metadata, _on_buffer))
-
-
-@handles("<like>", "clone")
+@handles(LIKE, Tensor.clone)
 def _like(call: Call) -> Any:
     input, format = call.input, call.kwargs.get("memory_format")
     if format not in _FORMATS or call.kwargs.get("layout") not in (None, input._kind):
@@ -216,17 +216,17 @@ def _like(call: Call) -> Any:
     return source._with(call.converted(lambda x: source._buffer if x is input else x).run())
 
 
-@handles("Tensor.layout")
+@handles(Tensor.layout)
 def _layout(call: Call) -> Any:
     return call.input._kind
 
 
-@handles("values", "_values")
+@handles(Tensor.values, Tensor._values)
 def _values(call: Call) -> Any:
     return call.input._shown()
 
 
-@handles("numel", "Tensor.nbytes")
+@handles(Tensor.numel)
 def _numel(call: Call) -> Any:
     input = call.input
     if isinstance(input, StridedTensor):
@@ -235,10 +235,15 @@ def _numel(call: Call) -> Any:
         count = tables.fact("numel()", lambda sizes: int(sizes.sum()), input._rows.sizes())
         for size in input._regular_sizes()[1:]:
             count *= 1 if size is None else size
-    return count if call.name == "numel" else count * input.dtype.itemsize
+    return count
 
 
-@handles("is_contiguous")
+@handles(Tensor.nbytes)
+def _nbytes(call: Call) -> Any:
+    return _numel(call) * call.input.dtype.itemsize
+
+
+@handles(Tensor.is_contiguous)
 def _is_contiguous(call: Call) -> Any:
     input = call.input
     if isinstance(input, StridedTensor):
@@ -246,7 +251,7 @@ def _is_contiguous(call: Call) -> Any:
     return input._rows.lengths is None and input._buffer.is_contiguous()
 
 
-@handles("contiguous")
+@handles(Tensor.contiguous)
 def _contiguous(call: Call) -> Any:
     input = call.input
     if call["memory_format"] not in _FORMATS:
@@ -257,23 +262,22 @@ def _contiguous(call: Call) -> Any:
     return packed if packed._buffer.is_contiguous() else packed._with(packed._buffer.contiguous())
 
 
-@handles("tolist")
+@handles(Tensor.tolist)
 def _tolist(call: Call) -> Any:
     return [component.tolist() for component in call.input._components()]
 
 
-@handles("equal", "allclose")
-def _compare(call: Call) -> Any:
+@handles(Tensor.allclose, test=Tensor.isclose)
+def _agree(call: Call, test: Callable[..., Tensor]) -> bool:
     first, second = call.tensors()[:2]
     if not (first.is_nested and second.is_nested):
         call.refuse("with a dense tensor")
-    mine, theirs = call.nested()
-    if call.name == "equal" and mine._shapes("equal").tolist() != theirs._shapes("equal").tolist():
-        return False
-    name = {"equal": "eq", "allclose": "isclose"}[call.name]
-    agree = getattr(first, name)(
-        second,
-        *call.args[2:],
-        **{key: value for key, value in call.kwargs.items() if not isinstance(value, Tensor)},
-    ).all()
-    return bool(checks.to_host(access.read(agree), call.name, f"Use {name}(...).all()."))
+    options = {key: value for key, value in call.kwargs.items() if not isinstance(value, Tensor)}
+    agree = test(first, second, *call.args[2:], **options).all()
+    return bool(checks.to_host(access.read(agree), call.name, f"Use {test.__name__}(...).all()."))
+
+
+@handles(Tensor.equal)
+def _equal(call: Call) -> bool:
+    first, *others = (x._shapes(call.name).tolist() for x in call.nested())
+    return all(other == first for other in others) and _agree(call, Tensor.eq)

@@ -9,14 +9,14 @@ from typing import Any
 from jtransforms.base import shapes
 from jtransforms.base.types import Shape
 from jtransforms.dispatch.apply import result_type
-from jtransforms.nested.base import TAKE_TURNED, Call, Turned, handles
+from jtransforms.nested.base import Call, Turned, handles
 from jtransforms.nested.construction import as_nested_tensor
 from jtransforms.nested.jagged import JaggedTensor, RaggedSize, gathered
 from jtransforms.nested.operators.indexing import slice_batch, subscript
 from jtransforms.nested.rows import Rows
 from jtransforms.nested.strided import StridedTensor, viewing_all
 from jtransforms.nested.tables import derive
-from jtransforms.ops.arranging.joining import cat
+from jtransforms.ops.arranging.joining import cat, stack
 from jtransforms.ops.basics.creation import zeros_like
 from jtransforms.ops.views.reinterpret import is_dtype
 from jtransforms.tensors.layout import view_strides
@@ -34,7 +34,9 @@ def _inner(call: Call, dim: int, rank: int) -> int:
     return dim or call.refuse("of the batch dimension")
 
 
-@handles("transpose", "swapaxes", "permute", "movedim", "Tensor.mT")
+@handles(
+    Tensor.transpose, Tensor.swapaxes, Tensor.permute, Tensor.movedim, Tensor.mT, takes_turned=True
+)
 def _permute(call: Call) -> Any:
     x = call.input
     # A dense tensor whose sizes name its dimensions tells the order, and checks the arguments.
@@ -50,10 +52,7 @@ def _permute(call: Call) -> Any:
     return Turned(x, batch) if batch else x
 
 
-TAKE_TURNED.add(_permute)
-
-
-@handles("unsqueeze")
+@handles(Tensor.unsqueeze)
 def _unsqueeze(call: Call) -> Any:
     x = call.input
     dim = _inner(call, call["dim"], x.ndim + 1)
@@ -62,7 +61,7 @@ def _unsqueeze(call: Call) -> Any:
     return _each_view(x, lambda component: component.unsqueeze(dim - 1), x.ndim)
 
 
-@handles("squeeze")
+@handles(Tensor.squeeze)
 def _squeeze(call: Call) -> Any:
     x, sizes = call.input, call.input._regular_sizes()
     given = call["dims"] if call["dim"] is None else call["dim"]
@@ -89,7 +88,7 @@ def _reshaped(x: Any, shape_of: Callable[[Shape], Shape], rank: int, copies: boo
     return viewing_all([p.view(t) for p, t in zip(parts, targets, strict=True)], x._buffer, rank)
 
 
-@handles("flatten")
+@handles(Tensor.flatten)
 def _flatten(call: Call) -> Any:
     x = call.input
     start, end = (shapes.wrap_dim(call[name], x.ndim) for name in ("start_dim", "end_dim"))
@@ -122,7 +121,7 @@ def _times(xp: Any, table: Any, factor: int) -> Any:
     return table * factor
 
 
-@handles("unflatten")
+@handles(Tensor.unflatten)
 def _unflatten(call: Call) -> Any:
     x, sizes = call.input, shapes.as_ints(call["sizes"])
     dim = _inner(call, call["dim"], x.ndim)
@@ -132,24 +131,31 @@ def _unflatten(call: Call) -> Any:
     return _each_view(x, lambda part: part.unflatten(dim - 1, sizes), x.ndim + len(sizes) - 2)
 
 
-@handles("view", "reshape", "view_as", "reshape_as")
-def _view(call: Call) -> Any:
-    x, copies = call.input, call.name.startswith("reshape")
-    if call.name.endswith("_as"):
-        other = call["other"]
-        if not (x.is_nested and other.is_nested):
-            call.refuse("with a dense tensor")
-        if isinstance(other, StridedTensor):
-            if len(other) != len(x):
-                raise RuntimeError(f"{call.name}: {len(x)} components cannot become {len(other)}")
-            remaining = iter(other._geometry.sizes)
-            return _reshaped(x, lambda old: next(remaining), other.ndim - 1, copies)
-        given: Any = other.shape
-    else:
-        given = next((call[name] for name in ("sizes", "shape", "size") if call[name]), ())
-        given = given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given
-        if call["dtype"] is not None or (len(given) == 1 and is_dtype(given[0])):
-            call.refuse("as another dtype")
+@handles(Tensor.view_as, copies=False)
+@handles(Tensor.reshape_as, copies=True)
+def _view_as(call: Call, copies: bool) -> Any:
+    x, other = call.input, call["other"]
+    if not (x.is_nested and other.is_nested):
+        call.refuse("with a dense tensor")
+    if not isinstance(other, StridedTensor):
+        return _viewed(call, x, other.shape, copies)
+    if len(other) != len(x):
+        raise RuntimeError(f"{call.name}: {len(x)} components cannot become {len(other)}")
+    remaining = iter(other._geometry.sizes)
+    return _reshaped(x, lambda old: next(remaining), other.ndim - 1, copies)
+
+
+@handles(Tensor.view, copies=False)
+@handles(Tensor.reshape, copies=True)
+def _view(call: Call, copies: bool) -> Any:
+    given: Any = next((call[name] for name in ("sizes", "shape", "size") if call[name]), ())
+    given = given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given
+    if call["dtype"] is not None or (len(given) == 1 and is_dtype(given[0])):
+        call.refuse("as another dtype")
+    return _viewed(call, call.input, given, copies)
+
+
+def _viewed(call: Call, x: Any, given: Sequence[Any], copies: bool) -> Any:
     if isinstance(x, JaggedTensor):
         return _view_jagged(call, x, given, copies)
     batch, *sizes = shapes.as_ints(given) or (None,)
@@ -187,7 +193,7 @@ def _view_jagged(call: Call, x: JaggedTensor, given: Sequence[Any], copies: bool
     )
 
 
-@handles("expand", "expand_as", "broadcast_to")
+@handles(Tensor.expand, Tensor.expand_as, Tensor.broadcast_to)
 def _expand(call: Call) -> Any:
     x, other = call.input, call["other"]
     if not x.is_nested:
@@ -205,19 +211,24 @@ def _expand(call: Call) -> Any:
     return x._with(x._buffer.expand(given[1:]))
 
 
-@handles("unbind", "__iter__")
+@handles(Tensor.__iter__)
+def _iterate(call: Call) -> Any:
+    return iter(call.input._components())
+
+
+@handles(Tensor.unbind)
 def _unbind(call: Call) -> Any:
     x = call.input
-    dim = shapes.wrap_dim(call["dim"] or 0, x.ndim)
+    dim = shapes.wrap_dim(call["dim"], x.ndim)
     if dim == 0:
-        return iter(x._components()) if call.name == "__iter__" else x._components()
+        return x._components()
     size = x._regular_sizes()[dim]
     if size is None:
         call.refuse("of a ragged dimension")
     return tuple(subscript(x, (*[slice(None)] * dim, i)) for i in range(size))
 
 
-@handles("chunk", "split", "split_with_sizes", "tensor_split")
+@handles(Tensor.chunk, Tensor.split, Tensor.split_with_sizes, Tensor.tensor_split)
 def _split(call: Call) -> Any:
     x = call.input
     dim = shapes.wrap_dim(call["dim"], x.ndim)
@@ -266,14 +277,23 @@ def _cat_rows(parts: Sequence[JaggedTensor], within: bool) -> JaggedTensor:
     )
 
 
-@handles("cat", "stack")
-def _cat(call: Call) -> Any:
+def _parts(call: Call) -> Any:
     parts = call["tensors"]
     if isinstance(parts, Tensor) or len({type(part) for part in parts}) > 1:
         call.refuse("of tensors that are not all nested, with one layout,")
-    if call.name == "stack":
-        dim = _inner(call, call["dim"], parts[0].ndim + 1)
-        return cat([part.unsqueeze(dim) for part in parts], dim)
+    return parts
+
+
+@handles(stack)
+def _stack(call: Call) -> Any:
+    parts = _parts(call)
+    dim = _inner(call, call["dim"], parts[0].ndim + 1)
+    return cat([part.unsqueeze(dim) for part in parts], dim)
+
+
+@handles(cat)
+def _cat(call: Call) -> Any:
+    parts = _parts(call)
     first = parts[0]
     dim = shapes.wrap_dim(call["dim"], first.ndim)
     is_jagged = isinstance(first, JaggedTensor)

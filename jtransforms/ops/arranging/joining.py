@@ -45,12 +45,13 @@ def block_diag_p(*blocks: jax.Array) -> jax.Array:
     return jnp.concatenate(rows, -2)
 
 
-def _common_dtype(name: str, tensors: Sequence[Tensor]) -> DType:
+def _common_dtype(
+    name: str, tensors: Sequence[Tensor], error: type[Exception] = RuntimeError
+) -> DType:
     """Check that there is a list of tensors, and return the type that holds them all."""
     if not isinstance(tensors, (list, tuple)) or not all(isinstance(t, Tensor) for t in tensors):
         raise TypeError(f"{name} expects a list or tuple of tensors, got {type(tensors).__name__}")
     if not tensors:
-        error = ValueError if name == "cat" else RuntimeError
         raise error(f"{name} expects a non-empty list of tensors")
     given: list[DType] = [tensor.dtype for tensor in tensors]
     return functools.reduce(promote_types, given)
@@ -63,7 +64,7 @@ def _converted(tensors: Sequence[Tensor], dtype: DType) -> list[Tensor]:
 @operator(method=False)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing dimension. Those of shape `(0,)` fit anywhere."""
-    dtype = _common_dtype("cat", tensors)
+    dtype = _common_dtype("cat", tensors, ValueError)
     for position, tensor in enumerate(tensors):
         if not tensor.ndim:
             raise RuntimeError(

@@ -11,6 +11,7 @@ from jtransforms.base.types import Dims
 from jtransforms.core import values
 from jtransforms.dispatch.apply import apply, copied
 from jtransforms.dispatch.operator import operator
+from jtransforms.dispatch.tags import READS_STRIDES, Tags
 from jtransforms.ops.basics.writes import clone, copy_
 from jtransforms.ops.views import reinterpret, slicing
 from jtransforms.ops.views import shaping as views
@@ -22,7 +23,7 @@ from jtransforms.tensors.views import kinds
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _copy_form(view: F, name: str | None = None, *, method: bool = False) -> F:
+def _copy_form(view: F, name: str | None = None, *, method: bool = False, tags: Tags = ()) -> F:
     """Declare the operator that takes a view's arguments and returns contiguous copies."""
     definition, name = inspect.unwrap(view), name or view.__name__
 
@@ -32,7 +33,7 @@ def _copy_form(view: F, name: str | None = None, *, method: bool = False) -> F:
         return copied(result) if isinstance(result, Tensor) else tuple(map(copied, result))
 
     copy.__doc__ = f"Like the view `{name}`, but the result is a contiguous copy."
-    return cast(F, operator(name=f"{name}_copy", method=method)(copy))
+    return cast(F, operator(name=f"{name}_copy", method=method, tags=tags)(copy))
 
 
 def _alias(input: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ def _alias(input: Tensor) -> Tensor:
 
 
 alias_copy = _copy_form(_alias, "alias")
-as_strided_copy = _copy_form(views.as_strided)
+as_strided_copy = _copy_form(views.as_strided, tags=READS_STRIDES)
 detach_copy = _copy_form(reinterpret.detach)
 diagonal_copy = _copy_form(views.diagonal)
 expand_copy = _copy_form(views.expand)
@@ -108,7 +109,7 @@ def diagonal_scatter(
     return result
 
 
-@operator()
+@operator(tags=READS_STRIDES)
 def as_strided_scatter(
     input: Tensor,
     src: Tensor,

@@ -19,7 +19,7 @@ from jtransforms.core.state import bar_shortcut, state
 from jtransforms.dispatch.apply import apply
 from jtransforms.dispatch.operator import attach, attribute, operator
 from jtransforms.dispatch.placing import home_for, note_home
-from jtransforms.dispatch.tags import HOST, MOVING, POINTWISE
+from jtransforms.dispatch.tags import HOST, MAY_ALIAS, MOVING, POINTWISE
 from jtransforms.tensors import access, convert, devices, facts, symbols, viewing
 from jtransforms.tensors.devices import MemoryFormat, suggested_format
 from jtransforms.tensors.pytree import refuse_live
@@ -32,7 +32,7 @@ _KEEP_TENSOR = "Keep it as a tensor, and return it from the transformed function
 _BRANCH = "For data-dependent control flow, use jt.cond, jt.while_loop or jt.where."
 
 
-@operator(tags=POINTWISE + MOVING)
+@operator(tags=POINTWISE + MOVING + MAY_ALIAS)
 def to(
     input: Tensor,
     *targets: Any,

@@ -8,7 +8,7 @@ from jtransforms.core import values
 from jtransforms.core.state import state
 from jtransforms.dispatch.apply import copied
 from jtransforms.dispatch.operator import Operand, operator
-from jtransforms.dispatch.tags import INPLACE, POINTWISE, VIEW
+from jtransforms.dispatch.tags import INPLACE, MAY_ALIAS, POINTWISE, VIEW
 from jtransforms.ops.views.shaping import as_strided
 from jtransforms.tensors import access, viewing, writing
 from jtransforms.tensors.devices import MemoryFormat, memory_format, strides_for, suggested_format
@@ -37,7 +37,7 @@ def is_contiguous(input: Tensor, memory_format: MemoryFormat = _CONTIGUOUS) -> b
     return layout.is_contiguous
 
 
-@operator()
+@operator(tags=MAY_ALIAS)
 def contiguous(input: Tensor, memory_format: MemoryFormat = _CONTIGUOUS) -> Tensor:
     """Return the tensor itself if it is contiguous, and otherwise a copy that is."""
     if is_contiguous(input, memory_format):

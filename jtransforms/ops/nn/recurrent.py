@@ -19,15 +19,15 @@ _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 def _sweep(
-    name: str, input: Tensor, start: Sequence[Tensor], weights: Sequence[Any], reverse: bool = False
+    kind: str, input: Tensor, start: Sequence[Tensor], weights: Sequence[Any], reverse: bool = False
 ) -> list[Tensor]:
     """Run one direction of one layer over `(steps, batch, features)`. Return all states, and the last."""
-    kind, dtype = name.removesuffix("_cell"), floating(name, input)
+    dtype = floating(kind, input)
     w_ih, w_hh, b_ih, b_hh, w_hr = weights
-    check_dtypes(name, input, *start, *weights)
+    check_dtypes(kind, input, *start, *weights)
     if w_hh.ndim != 2 or w_hh.shape[0] % _GATES[kind]:
         raise RuntimeError(
-            f"{name}: expected w_hh of shape ({_GATES[kind]} * hidden, hidden), got {tuple(w_hh.shape)}"
+            f"{kind}: expected w_hh of shape ({_GATES[kind]} * hidden, hidden), got {tuple(w_hh.shape)}"
         )
     (gates, width), (_, batch, features) = w_hh.shape, input.shape
     hidden = gates // _GATES[kind]
@@ -41,7 +41,7 @@ def _sweep(
         ("a hidden state", h, (batch, width)),
         ("a cell state", c, (batch, hidden)),
     ):
-        check_shape(name, role, tensor, shape)
+        check_shape(kind, role, tensor, shape)
     operands = linear(input, w_ih, b_ih), h, c, w_hh, b_hh, w_hr
     hs, _, *last = apply_many(
         recurrence_p, *operands, kind=kind, reverse=reverse, dtype=dtype.dtype
@@ -49,11 +49,11 @@ def _sweep(
     return [result.to(dtype) for result in (hs, *last[:2])]
 
 
-def _state(name: str, hx: Any) -> list[Tensor]:
-    if not name.startswith("lstm"):
+def _state(kind: str, hx: Any) -> list[Tensor]:
+    if kind != "lstm":
         return [hx]
     if isinstance(hx, Tensor) or len(hx) != 2:
-        raise RuntimeError(f"{name} expects two hidden states, (h, c)")
+        raise RuntimeError(f"{kind} expects two hidden states, (h, c)")
     return list(hx)
 
 
@@ -107,10 +107,12 @@ def _layers(
     return x.transpose(0, 1) if batch_first else x, *map(stack, zip(*ends, strict=True))
 
 
-def _cell(name: str, input: Tensor, hx: Any, *weights: Tensor | None) -> Any:
+def _cell(kind: str, input: Tensor, hx: Any, *weights: Tensor | None) -> Any:
     if input.ndim != 2:
-        raise RuntimeError(f"{name}: expected an input (batch, features), got {tuple(input.shape)}")
-    _, *state = _sweep(name, input[None], _state(name, hx), (*weights, None))
+        raise RuntimeError(
+            f"{kind}_cell: expected an input (batch, features), got {tuple(input.shape)}"
+        )
+    _, *state = _sweep(kind, input[None], _state(kind, hx), (*weights, None))
     return tuple(state) if len(state) == 2 else state[0]
 
 
@@ -145,7 +147,7 @@ def lstm_cell(
     b_hh: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the `(h, c)` after one step of an LSTM."""
-    h, c = _cell("lstm_cell", input, hx, w_ih, w_hh, b_ih, b_hh)
+    h, c = _cell("lstm", input, hx, w_ih, w_hh, b_ih, b_hh)
     return h, c
 
 
@@ -172,7 +174,7 @@ def _with_one_state(name: str, title: str) -> Any:
         b_ih: Tensor | None = None,
         b_hh: Tensor | None = None,
     ) -> Any:
-        return _cell(f"{name}_cell", input, hx, w_ih, w_hh, b_ih, b_hh)
+        return _cell(name, input, hx, w_ih, w_hh, b_ih, b_hh)
 
     layers.__doc__ = f"Run {title}, and return `(output, h)`. `params` is as for `lstm`."
     cell.__doc__ = f"Return the hidden state after one step of {title}."

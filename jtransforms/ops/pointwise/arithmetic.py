@@ -24,7 +24,7 @@ from jtransforms.dispatch.elementwise import (
     with_slopes,
 )
 from jtransforms.dispatch.operator import METHODS, Factor, Operand, alias, attach, operator
-from jtransforms.dispatch.tags import ARITHMETIC, POINTWISE
+from jtransforms.dispatch.tags import ARITHMETIC, DIVIDING, POINTWISE
 from jtransforms.ops.basics import affine
 from jtransforms.tensors import access
 from jtransforms.tensors.tensor import Tensor
@@ -185,7 +185,7 @@ def _divide_exactly(op: Pointwise, input: Operand, other: Operand) -> Tensor:
     return result
 
 
-@operator(inplace=True, dunder="truediv", tags=ARITHMETIC)
+@operator(inplace=True, dunder="truediv", tags=ARITHMETIC + DIVIDING)
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """Return `input / other`, rounded if `rounding_mode` is "trunc" or "floor"."""
     if rounding_mode is None:
@@ -204,20 +204,20 @@ def true_divide(input: Operand, other: Operand) -> Tensor:
     return _scaling(div_p, input, other)
 
 
-@operator(inplace=True, dunder="floordiv", tags=POINTWISE)
+@operator(inplace=True, dunder="floordiv", tags=DIVIDING)
 def floor_divide(input: Operand, other: Operand) -> Tensor:
     """Return `input / other`, rounded down."""
     return _divide_exactly(floor_divide_p, input, other)
 
 
-@operator(inplace=True, dunder="mod", tags=POINTWISE)
+@operator(inplace=True, dunder="mod", tags=DIVIDING)
 def remainder(input: Operand, other: Operand) -> Tensor:
     """Return the remainder of a division. It has the sign of `other`."""
     Numbers.EITHER.check("remainder", input, other)
     return _divide_exactly(remainder_p, input, other)
 
 
-@operator(inplace=True, tags=POINTWISE)
+@operator(inplace=True, tags=DIVIDING)
 def fmod(input: Operand, other: Operand) -> Tensor:
     """Return the remainder of a division. It has the sign of `input`."""
     Numbers.SECOND.check("fmod", input, other)

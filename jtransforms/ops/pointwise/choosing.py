@@ -21,7 +21,7 @@ from jtransforms.dispatch.elementwise import (
     limits_of,
     with_slopes,
 )
-from jtransforms.dispatch.operator import OPERATORS, Operand, alias, attach, operator
+from jtransforms.dispatch.operator import Operand, alias, attach, operator
 from jtransforms.dispatch.tags import POINTWISE
 from jtransforms.tensors.tensor import Tensor
 
@@ -60,7 +60,7 @@ def where(condition: Tensor, input: Operand | None = None, other: Operand | None
     With the condition alone, return `nonzero(condition, as_tuple=True)`.
     """
     if input is None and other is None:
-        return OPERATORS["nonzero"].call(condition, as_tuple=True)
+        return condition.nonzero(as_tuple=True)
     if input is None or other is None:
         raise TypeError("where: pass both input and other, or neither")
     if condition.dtype is not dtypes.uint8:

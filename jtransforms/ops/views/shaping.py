@@ -15,7 +15,7 @@ from jtransforms.base.types import Dims, Shape
 from jtransforms.core import checks
 from jtransforms.dispatch.apply import copied
 from jtransforms.dispatch.operator import alias, attribute, operator
-from jtransforms.dispatch.tags import VIEW
+from jtransforms.dispatch.tags import MAY_ALIAS, READS_STRIDES, VIEW
 from jtransforms.ops.views.reinterpret import is_dtype, view_dtype
 from jtransforms.tensors import facts, viewing
 from jtransforms.tensors.layout import (
@@ -37,7 +37,7 @@ def _reshaped(input: Tensor, shape: Shape, strides: Shape | None = None) -> Tens
     return view_of(input, *steps, strides=strides)
 
 
-@operator(tags=VIEW)
+@operator(tags=VIEW + MAY_ALIAS)
 def view(input: Tensor, *shape: Any, size: Dims | None = None, dtype: Any = None) -> Tensor:
     """Show the same elements under another shape, or the same bytes as another dtype."""
     if dtype is not None or (len(shape) == 1 and is_dtype(shape[0])):
@@ -52,7 +52,7 @@ def view_as(input: Tensor, other: Tensor) -> Tensor:
     return view(input, other.shape)
 
 
-@operator(tags=VIEW)
+@operator(tags=VIEW + MAY_ALIAS)
 def reshape(input: Tensor, *sizes: Dims, shape: Dims | None = None) -> Tensor:
     """Give the elements another shape: as a view if the strides allow it, and else as a copy."""
     target = shapes.infer_size(
@@ -63,13 +63,13 @@ def reshape(input: Tensor, *sizes: Dims, shape: Dims | None = None) -> Tensor:
     return _reshaped(input, target)
 
 
-@operator(tags=VIEW)
+@operator(tags=VIEW + MAY_ALIAS)
 def reshape_as(input: Tensor, other: Tensor) -> Tensor:
     """Reshape the tensor to the shape of `other`."""
     return reshape(input, other.shape)
 
 
-@operator(tags=VIEW)
+@operator(tags=VIEW + MAY_ALIAS)
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merge a range of dimensions, as `reshape` does."""
     shape = input._layout.shape
@@ -81,7 +81,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return reshape(input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
 
 
-@operator(tags=VIEW)
+@operator(tags=VIEW + MAY_ALIAS)
 def ravel(input: Tensor) -> Tensor:
     """Return the elements as a contiguous vector: a view if the tensor is contiguous."""
     return view(
@@ -348,7 +348,7 @@ def _check_keeps_to_examples(source: Layout, layout: Layout) -> None:
             checks.check(ahead, functools.partial(_leaves, layout, example), RuntimeError, message)
 
 
-@operator(inplace=True, tags=VIEW)
+@operator(inplace=True, tags=VIEW + READS_STRIDES)
 def as_strided(
     input: Tensor,
     size: Sequence[int],

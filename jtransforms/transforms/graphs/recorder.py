@@ -14,6 +14,7 @@ from jtransforms.core import checks
 from jtransforms.core.primitive import Primitive, as_tuple
 from jtransforms.core.state import state
 from jtransforms.dispatch.operator import Operator
+from jtransforms.dispatch.tags import READS_STRIDES
 from jtransforms.staging import regions
 from jtransforms.tensors import access
 from jtransforms.tensors.storage import Storage
@@ -22,13 +23,6 @@ from jtransforms.tensors.views import chain
 from jtransforms.transforms.graphs.lowered import Lowered, mark
 from jtransforms.transforms.graphs.written import Unspellable, Written
 from jtransforms.xla.tracing import trace_state
-
-#: Whether these operators can give a view depends on the strides.
-_MAY_ALIAS = frozenset({"contiguous", "flatten", "ravel", "reshape", "reshape_as", "to", "view"})
-#: The result of these depends on the strides.
-_READS_STRIDES = frozenset(
-    {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "stride"}
-)
 
 
 class Recorder(regions.Region):
@@ -45,7 +39,8 @@ class Recorder(regions.Region):
         self.mutated: list[int | Tensor] = []
         self._outside: dict[Storage, int | Tensor] = {}
         self._checks: list[Value] = []
-        self._called: set[str] = set()
+        #: Those of the operators that the function itself called.
+        self._tags: set[str] = set()
         self._writes = False
         self._is_inside_operator = False
         self._versions = 0
@@ -67,12 +62,12 @@ class Recorder(regions.Region):
     @property
     def depends_on_strides(self) -> bool:
         """Whether inputs with other strides might have given another answer."""
-        return bool(self._called & _READS_STRIDES or (self._writes and self._called & _MAY_ALIAS))
+        return "reads strides" in self._tags or (self._writes and "may alias" in self._tags)
 
     def note_stride(self) -> None:
         """Note a call of `Tensor.stride`, which is no operator."""
         if not self._is_inside_operator:
-            self._called.add("stride")
+            self._tags.update(READS_STRIDES)
 
     def placed_inputs(self) -> list[int]:
         """Return the positions of the inputs whose storage offset the function has used."""
@@ -101,7 +96,7 @@ class Recorder(regions.Region):
         self._writes = self._writes or "inplace" in op.tags or "out" in kwargs
         if self._is_inside_operator:
             return op.run(args, kwargs)
-        self._called.add(op.name)
+        self._tags |= op.tags
         if state.levels != self._levels or state.region is not self or not self.is_current():
             self.as_written = None
         expression = self._spelled(lambda written: written.expression(op, args, kwargs))

@@ -66,11 +66,11 @@ class Written:
         subject = self.refer(args[0])
         if "attribute" in op.tags:
             return f"{subject}.{short}"
-        if short == "__iter__":
+        if op.call is Tensor.__iter__:
             return f"{subject}.unbind()"
-        if short in ("__getitem__", "__setitem__"):
+        if "subscript" in op.tags:
             item = f"{subject}[{subscript(args[1], self.refer)}]"
-            return item if short == "__getitem__" else f"{item} = {spell(args[2], self.refer)}"
+            return f"{item} = {spell(args[2], self.refer)}" if "inplace" in op.tags else item
         if METHODS.get(short) is op.call:
             return call(f"{subject}.{short}", args[1:], kwargs, self.refer)
         return call(self._function(op), args, kwargs, self.refer)
