@@ -14,9 +14,8 @@ from typing import Any, TypeVar
 from jtransforms.base.shapes import wrap_dim
 from jtransforms.base.types import Shape, Spec, Value
 from jtransforms.core import values
-from jtransforms.core.batching import Pair
+from jtransforms.core.batching import Pair, with_bdim_at
 from jtransforms.core.primitive import Primitive, freeze
-from jtransforms.core.rebatch import with_bdim_at
 from jtransforms.dispatch.apply import explain
 
 F = TypeVar("F", bound=Callable[..., Any])

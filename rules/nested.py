@@ -9,9 +9,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from jtransforms.core.batching import Pair, batched_at
+from jtransforms.core.batching import Pair, batched_at, with_bdim_at
 from jtransforms.core.primitive import Primitive
-from jtransforms.core.rebatch import with_bdim_at
 from jtransforms.nested.kernels import (
     put_rows_p,
     reduce_rows_p,

@@ -6,9 +6,8 @@ from typing import Any
 
 from jtransforms.base.types import Shape
 from jtransforms.core import conditions, values
-from jtransforms.core.batching import Pair
+from jtransforms.core.batching import Pair, with_bdim_at
 from jtransforms.core.primitive import Primitive
-from jtransforms.core.rebatch import with_bdim_at
 from jtransforms.tensors.views import kernels
 from jtransforms.tensors.views import kinds as views
 from jtransforms.tensors.views.kernels import Cut

@@ -41,7 +41,7 @@ def split_by(value: Value, action: str, only_padded: bool = False) -> None:
         if isinstance(level, VmapLevel) and (
             level.is_padded or (level.size > 1 and not only_padded)
         ):
-            level.split = action
+            level.restart = action
             raise Split(action)
 
 

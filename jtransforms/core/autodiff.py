@@ -13,6 +13,7 @@ from jtransforms.core.derivatives import Pullback, needed_operands, pushforward
 from jtransforms.core.primitive import Primitive, Wrapper, as_tuple, has_derivative
 from jtransforms.core.state import Level, state
 from jtransforms.core.tape import Node
+from jtransforms.core.values import zeros_like
 
 
 @jax.tree_util.register_pytree_node_class
@@ -168,6 +169,10 @@ class JvpLevel(DifferentiatingLevel):
     """A running `jvp`."""
 
     kind = "jvp"
+
+    def lifted(self, value: Value, dim: int) -> Value:
+        """Give a value that has no tangent one of zeros."""
+        return value if self.owns(value) else TensorWrapper(value, self, zeros_like(value))
 
     def process(self, op: Primitive, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
         """Run the primitive on the unwrapped operands, and push their tangents through it."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 
 from jtransforms.base.types import Shape, Value
+from jtransforms.core import values
 from jtransforms.core.primitive import Primitive, Wrapper, freeze, wrappers
 from jtransforms.core.state import Level
 
@@ -23,6 +24,15 @@ class Pair(NamedTuple):
         """The shape of one example. Numbers and `None` count as 0-d."""
         shape: Shape = getattr(self.value, "shape", ())
         return shape if self.bdim is None else shape[: self.bdim] + shape[self.bdim + 1 :]
+
+
+def with_bdim_at(pair: Pair, dim: int, size: int) -> Value:
+    """Return a pair's value with the batch at `dim`, repeating it if it has no batch."""
+    if pair.bdim is not None:
+        return values.movedim(pair.value, pair.bdim, dim)
+    before, after = pair.shape[:dim], pair.shape[dim:]
+    value = values.reshape(pair.value, (*before, 1, *after)) if dim else pair.value
+    return values.expand(value, (*before, size, *after))
 
 
 def raise_escaped() -> NoReturn:
@@ -99,7 +109,7 @@ class VmapLevel(Level):
     #: Whether Python has used one of its run-time sizes, as a loop over a selection does.
     has_sized = False
     #: Why it has to start again with fewer examples, if it has to.
-    split: str | None = None
+    restart: str | None = None
 
     def __init__(self, size: int, randomness: str = "error", first: Value = None) -> None:
         super().__init__()
@@ -131,6 +141,10 @@ class VmapLevel(Level):
     def join(self, parts: Sequence[Value], tag: Any) -> Value:
         """Return the batch with its examples along dimension `tag`."""
         return BatchedTensor(parts[0], self, tag)
+
+    def lifted(self, value: Value, dim: int) -> Value:
+        """Move the batch to `dim`, or repeat a value that has none."""
+        return BatchedTensor(with_bdim_at(self.unwrap(value), dim, self.size), self, dim)
 
     def process(self, op: Primitive, operands: tuple[Value, ...], static: dict[str, Any]) -> Any:
         """Apply the primitive's batch rule."""

@@ -16,9 +16,9 @@ from jtransforms.base.subsets import Mask
 from jtransforms.base.types import Value
 from jtransforms.core import history, provenance, values
 from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel
-from jtransforms.core.batching import VmapLevel
+from jtransforms.core.batching import VmapLevel, with_bdim_at
 from jtransforms.core.primitive import shed, top_level
-from jtransforms.core.rebatch import add_batch, remove_batch, with_bdim_at
+from jtransforms.core.rebatch import add_batch, remove_batch
 from jtransforms.core.state import state
 from jtransforms.core.tape import Node
 

@@ -11,10 +11,9 @@ from jax.core import Tracer
 from jtransforms.base.types import Value
 from jtransforms.core import provenance
 from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel, TensorWrapper
-from jtransforms.core.batching import VmapLevel
+from jtransforms.core.batching import VmapLevel, with_bdim_at
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import Wrapper, has_derivative, innermost, shed, top_level, wrappers
-from jtransforms.core.rebatch import with_bdim_at
 from jtransforms.core.state import state
 
 #: Picks the differentiating levels that a function below acts on.

@@ -85,6 +85,13 @@ def _recipe(tracer: Value) -> _Recipe:
     return _constants.get(id(tracer)) or state.recipes[id(tracer)]
 
 
+def recipe_of(value: Value) -> tuple[Callable[..., Any], tuple[Value, ...]] | None:
+    """Return the kernel and the operands that made a traced value, if they were noted."""
+    if not (isinstance(value, Tracer) and can_evaluate(value)):
+        return None
+    return _recipe(value).kernel, _recipe(value).operands
+
+
 def _known(value: Value) -> Value:
     return _recipe(value).contents if isinstance(value, Tracer) else value
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jtransforms.base.types import Value
 from jtransforms.core import values
-from jtransforms.core.batching import BatchedTensor, Pair, VmapLevel, raise_escaped
+from jtransforms.core.batching import BatchedTensor, Pair, VmapLevel, raise_escaped, with_bdim_at
 from jtransforms.core.primitive import Primitive, Wrapper, shed
 from jtransforms.core.state import state
 
@@ -25,15 +25,6 @@ class _LevelOp(Primitive):
         if isinstance(value, Wrapper) and value.level.serial > level.serial:
             return value.level.process(self, (value,), static)
         return self.kernel(value, level, static["dim"])
-
-
-def with_bdim_at(pair: Pair, dim: int, size: int) -> Value:
-    """Return a pair's value with the batch at `dim`, repeating it if it has no batch."""
-    if pair.bdim is not None:
-        return values.movedim(pair.value, pair.bdim, dim)
-    before, after = pair.shape[:dim], pair.shape[dim:]
-    value = values.reshape(pair.value, (*before, 1, *after)) if dim else pair.value
-    return values.expand(value, (*before, size, *after))
 
 
 def _remove(value: Value, level: VmapLevel, dim: int) -> Value:

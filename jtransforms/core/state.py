@@ -64,8 +64,21 @@ class Level:
         """Run `op`, given that this is the highest level among its operands."""
         raise NotImplementedError
 
+    def owns(self, value: Value) -> bool:
+        """Return whether the outermost wrapper of a value is this level's."""
+        return getattr(value, "level", None) is self
+
+    def split(self, value: Value) -> tuple[tuple[Value, ...], Any]:
+        """Return the parts and the tag of this level's wrapper. Any other value is its own one part."""
+        parts, (_, tag) = value.tree_flatten() if self.owns(value) else ((value,), (None, None))
+        return parts, tag
+
+    def lifted(self, value: Value, dim: int) -> Value:
+        """For a level without a tape, return any value as a wrapper that `join` makes with the tag `dim`."""
+        raise NotImplementedError
+
     def join(self, parts: Sequence[Value], tag: Any) -> Value:
-        """Return the wrapper of this level that flattens into these parts and this tag."""
+        """Undo `split` of a wrapper."""
         raise NotImplementedError
 
     def signature(self) -> tuple[Any, ...]:

@@ -1,49 +1,39 @@
 """Integer tables that describe ragged rows: computed on the host if possible, and else traced.
 
 A formula is written once, against `xp`, which is NumPy or `jax.numpy`. On the host it compiles
-nothing. A traced table remembers its formula, so that its contents can be recovered from those of
-the compiled program's inputs.
+nothing. The contents of a traced table are recovered from those of the compiled program's inputs,
+by its recipe.
 """
 
 from __future__ import annotations
 
-import weakref
+import functools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
 from jtransforms.base import dtypes
 from jtransforms.base.types import Value
-from jtransforms.core import checks
+from jtransforms.core import checks, provenance
 from jtransforms.core.primitive import Primitive, is_concrete
 from jtransforms.tensors import convert, facts
+from jtransforms.xla.host import Deferred
 
 #: `formula(xp, *tables, *sizes)` gives one integer or Boolean array.
 Formula = Callable[..., Any]
 Table = np.ndarray[Any, Any]
 
 
-def _evaluate(*tables: Any, formula: Formula, sizes: tuple[Any, ...]) -> Any:
-    result = formula(jnp, *tables, *sizes)
+def _evaluate(xp: Any, *tables: Any, formula: Formula, sizes: tuple[Any, ...]) -> Any:
+    result = formula(xp, *tables, *sizes)
     return result if result.dtype == bool else result.astype(dtypes.int64.dtype)
 
 
 # No rule could know an arbitrary formula, so JAX batches it.
-_table_p = Primitive("nested_table", _evaluate, differentiable=False)
-
-
-class _Derivation(NamedTuple):
-    formula: Formula
-    tables: tuple[Value, ...]
-    sizes: tuple[Any, ...]
-    #: Removes the entry when its tracer is collected.
-    reference: weakref.ref[Any]
-
-
-_derivations: dict[int, _Derivation] = {}
+_table_p = Primitive("nested_table", functools.partial(_evaluate, jnp), differentiable=False)
+_table_p.on_host = functools.partial(_evaluate, np)
 
 
 def constant(entries: Any) -> Value:
@@ -56,24 +46,20 @@ def derive(formula: Formula, *tables: Value, sizes: tuple[Any, ...] = ()) -> Val
     """Apply a formula to tables and static sizes."""
     if all(map(is_concrete, tables)):
         return constant(formula(np, *map(np.asarray, tables), *sizes))
-    result = _table_p(*tables, formula=formula, sizes=sizes)
-    key = id(result)
-    if isinstance(result, Tracer) and not any(result is table for table in tables):
-        reference = weakref.ref(result, lambda _: _derivations.pop(key, None))
-        _derivations[key] = _Derivation(formula, tables, sizes, reference)
-    return result
+    return _table_p(*tables, formula=formula, sizes=sizes)
 
 
 def _replay(table: Value, roots: list[Value]) -> Callable[[tuple[Table, ...]], Table]:
     """Return a table's contents as a function of those of `roots`, which it adds to."""
-    derivation = _derivations.get(id(table))
-    if derivation is None:
+    if isinstance(table, int):
+        return lambda contents: np.asarray(table)
+    kernel, operands = provenance.recipe_of(table) or (None, ())
+    if not isinstance(kernel, Deferred):
         position = len(roots)
         roots.append(table)
         return lambda contents: contents[position]
-    formula, sizes = derivation.formula, derivation.sizes
-    steps = [_replay(source, roots) for source in derivation.tables]
-    return lambda contents: formula(np, *(step(contents) for step in steps), *sizes)
+    steps = [_replay(operand, roots) for operand in operands]
+    return lambda contents: kernel.on_host(*(step(contents) for step in steps))
 
 
 def try_fact(summary: Callable[..., Hashable], *tables: Value) -> Any:

@@ -7,7 +7,8 @@ arrays. Values travel in dicts; a key that is absent stands for zeros.
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -16,11 +17,8 @@ from jax.core import Tracer
 from jax.extend.core import set_current_trace, take_current_trace
 
 from jtransforms.base.types import Value
-from jtransforms.core.autodiff import DifferentiatingLevel, GradLevel, JvpLevel
-from jtransforms.core.batching import VmapLevel
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import PRIMITIVES, Primitive, shed
-from jtransforms.core.rebatch import with_bdim_at
 from jtransforms.core.state import Level, state
 from jtransforms.staging import regions
 from jtransforms.staging.regions import Region
@@ -36,11 +34,12 @@ GO = "go"
 
 
 @dataclass(frozen=True)
-class Tangent:
-    """The key of another key's tangent, at the level with this depth."""
+class Part:
+    """The key of a later part of another key's wrapper, such as a tangent, at the level with this depth."""
 
     depth: int
     key: Hashable
+    position: int
 
 
 @dataclass(frozen=True)
@@ -75,9 +74,6 @@ class Context:
         self._invariant: dict[int, Value] = {}
         with take_current_trace() as self._outer_trace:
             pass
-        for level in state.levels:
-            if not isinstance(level, (VmapLevel, GradLevel, JvpLevel)):
-                raise NotImplementedError(f"{name} cannot run inside {level.kind}")
 
     def solve(self, attempt: Callable[[Values], T]) -> T:
         """Call `attempt` with the written storages' values and the fault, until it holds."""
@@ -162,53 +158,45 @@ def present(items: Mapping[Any, Value]) -> Values:
     return {key: value for key, value in items.items() if value is not None}
 
 
-def batched_keys(level: VmapLevel, items: Values) -> set[Hashable]:
-    """Return the keys whose values a level has batched."""
-    return {key for key, value in items.items() if level.unwrap(shed(value)).bdim is not None}
+def wrapped_keys(level: Level, items: Values) -> set[Hashable]:
+    """Return the keys whose values a level has wrapped."""
+    return {key for key, value in items.items() if level.owns(shed(value))}
 
 
-def show_batch(level: VmapLevel, items: Values, keys: Iterable[Hashable], dim: int = 0) -> Values:
-    """Take a level off, giving the chosen values its batch as dimension `dim`."""
-    chosen = [key for key in keys if key in items]
-    return items | {
-        key: with_bdim_at(level.unwrap(shed(items[key])), dim, level.size) for key in chosen
-    }
+def take_apart(level: Level, items: Values, keys: Collection[Hashable], dim: int = 0) -> Values:
+    """Take a level without a tape off, as if it had wrapped the values of all the chosen keys."""
+    plain = dict(items)
+    for key in filter(keys.__contains__, items):
+        plain[key], *others = level.split(level.lifted(shed(items[key]), dim))[0]
+        plain |= {Part(level.depth, key, position): x for position, x in enumerate(others)}
+    return plain
 
 
-def hide_batch(level: VmapLevel, items: Values, keys: Iterable[Hashable], dim: int = 0) -> Values:
-    """Undo `show_batch`."""
-    return items | {key: level.wrap(items[key], dim) for key in keys if key in items}
+def put_together(level: Level, items: Values, keys: Collection[Hashable], dim: int = 0) -> Values:
+    """Undo `take_apart`."""
+
+    def joined(key: Hashable) -> Value:
+        later = (Part(level.depth, key, position) for position in itertools.count())
+        return level.join(
+            [items[x] for x in (key, *itertools.takewhile(items.__contains__, later))], dim
+        )
+
+    plain = without_parts(level.depth, items)
+    return plain | {key: joined(key) for key in plain if key in keys}
 
 
-def split_histories(
-    level: DifferentiatingLevel, items: Values
-) -> tuple[Values, dict[Hashable, Any]]:
-    """Take a level off. Also return the edge or tangent of each value that has one."""
-    pairs = {key: level.unwrap(shed(value)) for key, value in items.items()}
-    return {key: pair[0] for key, pair in pairs.items()}, present(
-        {k: p[1] for k, p in pairs.items()}
-    )
+def without_parts(depth: int, items: Values) -> Values:
+    """Drop the keys that `take_apart` added."""
+    return {k: v for k, v in items.items() if not (type(k) is Part and k.depth == depth)}
 
 
-def join_histories(
-    level: DifferentiatingLevel, items: Values, histories: Mapping[Any, Any]
-) -> Values:
+def split_histories(level: Level, items: Values) -> tuple[Values, dict[Hashable, Any]]:
+    """Take a level with a tape off. Also return the edge of each value that has one."""
+    splits = {key: level.split(shed(value)) for key, value in items.items()}
+    edges = present({key: edge for key, (_, edge) in splits.items()})
+    return {key: parts[0] for key, (parts, _) in splits.items()}, edges
+
+
+def join_histories(level: Level, items: Values, edges: Mapping[Any, Any]) -> Values:
     """Undo `split_histories`."""
-    return {key: level.wrap(value, histories.get(key)) for key, value in items.items()}
-
-
-def show_tangents(level: JvpLevel, items: Values) -> Values:
-    """Take a level off, giving each tangent a key of its own."""
-    plain, tangents = split_histories(level, items)
-    return plain | {Tangent(level.depth, key): tangent for key, tangent in tangents.items()}
-
-
-def hide_tangents(level: JvpLevel, items: Values) -> Values:
-    """Undo `show_tangents`."""
-    plain = without_tangents(level.depth, items)
-    return {key: level.wrap(x, items.get(Tangent(level.depth, key))) for key, x in plain.items()}
-
-
-def without_tangents(depth: int, items: Values) -> Values:
-    """Drop the keys that `show_tangents` added."""
-    return {k: v for k, v in items.items() if not (type(k) is Tangent and k.depth == depth)}
+    return {key: level.join([x], edges[key]) if key in edges else x for key, x in items.items()}

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from jtransforms.base.types import Value
-from jtransforms.core.autodiff import GradLevel, JvpLevel, live_levels
-from jtransforms.core.batching import VmapLevel
+from jtransforms.core.autodiff import live_levels
 from jtransforms.core.primitive import shed
 from jtransforms.core.provenance import run_noted
 from jtransforms.core.state import Level
@@ -49,12 +48,9 @@ def _peel(context: Context, predicate: Value, levels: Sequence[Level], body: Bra
     if not levels:
         return _arrays(context, predicate, body)
     level, lower = levels[-1], functools.partial(_peel, context, predicate, levels[:-1])
-    if isinstance(level, VmapLevel):
-        return _batched(context, level, lower, body)
-    if isinstance(level, GradLevel):
+    if level.has_tape:
         return _recorded(context, predicate, level, lower, body)
-    assert isinstance(level, JvpLevel)
-    return bodies.hide_tangents(level, lower(lambda side: bodies.show_tangents(level, body(side))))
+    return _in_parts(context, level, lower, body)
 
 
 def _arrays(context: Context, predicate: Value, body: Branch) -> Values:
@@ -81,25 +77,25 @@ def _arrays(context: Context, predicate: Value, body: Branch) -> Values:
     return dict(zip(types, results, strict=True))
 
 
-def _batched(
-    context: Context, level: VmapLevel, lower: Callable[[Branch], Values], body: Branch
+def _in_parts(
+    context: Context, level: Level, lower: Callable[[Branch], Values], body: Branch
 ) -> Values:
-    batched, shared = context.wrapped[level], set[Hashable]()
+    wrapped, bare = context.wrapped[level], set[Hashable]()
 
     def lowered(side: int) -> Values:
         result = body(side)
-        batched.update(bodies.batched_keys(level, result))
-        context.is_stale |= not shared.isdisjoint(batched)
-        shared.update(result.keys() - batched)
-        return bodies.show_batch(level, result, batched)
+        wrapped.update(bodies.wrapped_keys(level, result))
+        context.is_stale |= not bare.isdisjoint(wrapped)
+        bare.update(result.keys() - wrapped)
+        return bodies.take_apart(level, result, wrapped)
 
-    return bodies.hide_batch(level, lower(lowered), batched)
+    return bodies.put_together(level, lower(lowered), wrapped)
 
 
 def _recorded(
     context: Context,
     predicate: Value,
-    level: GradLevel,
+    level: Level,
     lower: Callable[[Branch], Values],
     body: Branch,
 ) -> Values:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -12,8 +13,7 @@ import jax.numpy as jnp
 
 from jtransforms.base.types import Spec, Value
 from jtransforms.core import values
-from jtransforms.core.autodiff import GradLevel, JvpLevel, Tape, live_levels
-from jtransforms.core.batching import VmapLevel
+from jtransforms.core.autodiff import Tape, live_levels
 from jtransforms.core.checks import Undecided
 from jtransforms.core.primitive import Primitive, shed
 from jtransforms.core.provenance import run_noted
@@ -81,13 +81,8 @@ class _Peeler:
     ) -> tuple[Values, Values]:
         if not levels:
             return self._arrays(body, carry, xs)
-        level, below = levels[-1], levels[:-1]
-        if isinstance(level, VmapLevel):
-            return self._batched(level, below, body, carry, xs)
-        if isinstance(level, GradLevel):
-            return self._recorded(level, below, body, carry, xs)
-        assert isinstance(level, JvpLevel)
-        return self._with_tangents(level, below, body, carry, xs)
+        rule = self._recorded if levels[-1].has_tape else self._in_parts
+        return rule(levels[-1], levels[:-1], body, carry, xs)
 
     def _grow(self, known: set[Hashable], found: Any) -> None:
         if not known.issuperset(found):
@@ -143,44 +138,28 @@ class _Peeler:
         final, ys = run_noted(repeat, list(carry.values()), list(xs.values()))
         return dict(zip(carry, final, strict=True)), dict(zip(y_keys, ys, strict=True))
 
-    def _batched(
-        self, level: VmapLevel, below: Sequence[Level], body: Body, carry: Values, xs: Values
+    def _in_parts(
+        self, level: Level, below: Sequence[Level], body: Body, carry: Values, xs: Values
     ) -> tuple[Values, Values]:
+        apart, together = partial(bodies.take_apart, level), partial(bodies.put_together, level)
         carried = self.context.wrapped[level]
-        carried |= bodies.batched_keys(level, carry)
-        mapped, stacked = bodies.batched_keys(level, xs), set[Hashable]()
+        carried |= bodies.wrapped_keys(level, carry)
+        scanned, stacked = bodies.wrapped_keys(level, xs), set[Hashable]()
 
         def lowered(before: Values, x: Values) -> tuple[Values, Values]:
-            after, y = body(
-                bodies.hide_batch(level, before, carried), bodies.hide_batch(level, x, mapped)
-            )
-            self._grow(carried, bodies.batched_keys(level, after))
-            stacked.update(bodies.batched_keys(level, y))
-            return bodies.show_batch(level, after, carried), bodies.show_batch(level, y, stacked)
+            after, y = body(together(before, carried), together(x, scanned))
+            self._grow(carried, bodies.wrapped_keys(level, after))
+            stacked.update(bodies.wrapped_keys(level, y))
+            return apart(after, carried), apart(y, stacked)
 
-        start = bodies.show_batch(level, carry, carried)
-        final, ys = self.peel(below, lowered, start, bodies.show_batch(level, xs, mapped, 1))
+        final, ys = self.peel(below, lowered, apart(carry, carried), apart(xs, scanned, 1))
         if self.replays:
-            self.replay = replays.Batched(self.replay, carried, stacked)
-            self.held.insert(0, level.example_indices())
-        return bodies.hide_batch(level, final, carried), bodies.hide_batch(level, ys, stacked, 1)
-
-    def _with_tangents(
-        self, level: JvpLevel, below: Sequence[Level], body: Body, carry: Values, xs: Values
-    ) -> tuple[Values, Values]:
-        def lowered(before: Values, x: Values) -> tuple[Values, Values]:
-            after, y = body(bodies.hide_tangents(level, before), bodies.hide_tangents(level, x))
-            return bodies.show_tangents(level, after), bodies.show_tangents(level, y)
-
-        start = bodies.show_tangents(level, carry)
-        final, ys = self.peel(below, lowered, start, bodies.show_tangents(level, xs))
-        if self.replays:
-            self.replay, zero = replays.WithTangents(self.replay, level.depth), _zero()
-            self.held.insert(0, level.wrap(zero, zero))
-        return bodies.hide_tangents(level, final), bodies.hide_tangents(level, ys)
+            self.replay = replays.InParts(self.replay, level.depth, carried, stacked)
+            self.held.insert(0, level.lifted(_zero(), 0))
+        return together(final, carried), together(ys, stacked, 1)
 
     def _recorded(
-        self, level: GradLevel, below: Sequence[Level], body: Body, carry: Values, xs: Values
+        self, level: Level, below: Sequence[Level], body: Body, carry: Values, xs: Values
     ) -> tuple[Values, Values]:
         carry, carry_edges = bodies.split_histories(level, carry)
         xs, x_edges = bodies.split_histories(level, xs)
@@ -251,7 +230,7 @@ class _Peeler:
         )
 
     def _record_replay(
-        self, level: GradLevel, backward: _Backward, specs: list[Spec | None], inputs: list[Edge]
+        self, level: Level, backward: _Backward, specs: list[Spec | None], inputs: list[Edge]
     ) -> None:
         """Let the replay, which a later level's backward pass runs, go on this level's tape."""
         sources = backward.sources if specs else []
@@ -264,9 +243,9 @@ class _Peeler:
             backward.stacked,
         )
         self.held[:0] = [
-            level.wrap(_zero(), (Node(), 0))
+            level.join([_zero()], (Node(), 0))
             if spec is None or role == "carry"
-            else level.wrap(values.zeros_like(spec), edge)
+            else level.join([values.zeros_like(spec)], edge)
             for (role, _), spec, edge in zip(sources, specs, inputs, strict=False)
         ]
 

@@ -111,7 +111,7 @@ class Program:
             self.executable = Executable(closed, region, self._retreat)
 
         outer = state.recipes
-        state.recipes = {} if assumes else outer
+        state.recipes = {} if assumes or outer is None else outer
         try:
             with jax.check_tracer_leaks(False):  # the region keeps tracers, to stand for inputs
                 jax.make_jaxpr(enclosing)()

@@ -41,37 +41,22 @@ class OnArrays:
 
 
 @dataclass
-class Batched:
-    """A replay under a `vmap`."""
-
-    below: Replay
-    carried: set[Hashable]
-    stacked: set[Hashable]
-
-    def __call__(self, carry: Values, held: Sequence[Value]) -> tuple[Values, Values]:
-        level = shed(held[0]).level
-        after, y = self.below(bodies.show_batch(level, carry, self.carried), held[1:])
-        return bodies.hide_batch(level, after, self.carried), bodies.hide_batch(
-            level, y, self.stacked
-        )
-
-
-@dataclass
-class WithTangents:
-    """A replay under a `jvp`, which may have ended."""
+class InParts:
+    """A replay under a level without a tape. A `jvp` may have ended."""
 
     below: Replay
     depth: int
+    carried: set[Hashable]
+    stacked: set[Hashable]
 
     def __call__(self, carry: Values, held: Sequence[Value]) -> tuple[Values, Values]:
         level = getattr(shed(held[0]), "level", None)
         if level is None:
             after, y = self.below(carry, held[1:])
-            return bodies.without_tangents(self.depth, after), bodies.without_tangents(
-                self.depth, y
-            )
-        after, y = self.below(bodies.show_tangents(level, carry), held[1:])
-        return bodies.hide_tangents(level, after), bodies.hide_tangents(level, y)
+            return bodies.without_parts(self.depth, after), bodies.without_parts(self.depth, y)
+        after, y = self.below(bodies.take_apart(level, carry, self.carried), held[1:])
+        after = bodies.put_together(level, after, self.carried)
+        return after, bodies.put_together(level, y, self.stacked)
 
 
 @dataclass
@@ -98,7 +83,7 @@ class Recorded:
         if level is None or not level.records:
             return after, y
         inputs = [
-            edges.get(key) if role == "carry" else level.unwrap(value)[1]
+            edges.get(key) if role == "carry" else level.split(value)[1]
             for (role, key), value in zip(self.sources, outside, strict=True)
         ]
         node = Node(self.template.pull, tuple(saved), inputs, len(self.template.outputs))

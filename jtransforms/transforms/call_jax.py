@@ -17,8 +17,6 @@ from jtransforms.base import dtypes
 from jtransforms.base.subsets import Mask, chosen, merged, spread
 from jtransforms.base.types import Spec, Value
 from jtransforms.core import checks, history, provenance, values
-from jtransforms.core.autodiff import GradLevel, JvpLevel
-from jtransforms.core.batching import VmapLevel
 from jtransforms.core.errors import api_boundary
 from jtransforms.core.grad_mode import grad_mode
 from jtransforms.core.primitive import (
@@ -29,6 +27,7 @@ from jtransforms.core.primitive import (
     top_level,
     unshared,
 )
+from jtransforms.core.state import Level
 from jtransforms.core.tape import Node
 from jtransforms.tensors import access, convert, trees
 from jtransforms.tensors.devices import at_home, home_of
@@ -44,12 +43,14 @@ def _bind(function: Flat, operands: Sequence[Value]) -> list[Value]:
     """Run a JAX function on values, through every live level among them."""
     operands = [shed(operand) for operand in operands]
     level = top_level(tuple(operands))
-    if isinstance(level, VmapLevel):
-        return _mapped(level, function, operands)
-    if isinstance(level, JvpLevel):
-        return _pushed(level, function, operands)
-    if isinstance(level, GradLevel):
-        return _recorded(level, function, operands)
+    if level is not None:
+        parts, tags = zip(*map(level.split, operands), strict=True)
+        inner = [first for first, *_ in parts]
+        if level.has_tape:
+            return _recorded(level, function, inner, tags)
+        if any(tag is not None for tag in tags):
+            return _mapped(level, function, inner, tags)
+        return _pushed(level, function, inner, [next(iter(rest), None) for _, *rest in parts])
     # The function may use our operators, and `no_grad` must not hide them from `jax.jvp`.
     with grad_mode(True, floor=0):
         outputs = function(operands)
@@ -60,8 +61,7 @@ def _bind(function: Flat, operands: Sequence[Value]) -> list[Value]:
     return list(map(history.copy_of, outputs))
 
 
-def _mapped(level: VmapLevel, function: Flat, operands: Sequence[Value]) -> list[Value]:
-    inner, bdims = zip(*map(level.unwrap, operands), strict=True)
+def _mapped(level: Level, function: Flat, inner: Sequence[Value], bdims: Any) -> list[Value]:
     mask = [bdim is not None for bdim in bdims]
     differs: list[bool] = []
 
@@ -82,11 +82,10 @@ def _mapped(level: VmapLevel, function: Flat, operands: Sequence[Value]) -> list
         return merged(outputs, differs, stacked)
 
     results = _bind(batched, inner)
-    return [level.wrap(r, 0 if flag else None) for r, flag in zip(results, differs, strict=True)]
+    return [level.join([y], 0) if flag else y for y, flag in zip(results, differs, strict=True)]
 
 
-def _pushed(level: JvpLevel, function: Flat, operands: Sequence[Value]) -> list[Value]:
-    inner, tangents = zip(*map(level.unwrap, operands), strict=True)
+def _pushed(level: Level, function: Flat, inner: Sequence[Value], tangents: Any) -> list[Value]:
     mask, count = [tangent is not None for tangent in tangents], len(inner)
     inexact: list[bool] = []
 
@@ -102,8 +101,8 @@ def _pushed(level: JvpLevel, function: Flat, operands: Sequence[Value]) -> list[
 
     homes = map(home_of, chosen(inner, mask))
     results = _bind(with_tangents, [*inner, *map(at_home, chosen(tangents, mask), homes)])
-    pushed = spread(results[len(inexact) :], inexact)
-    return list(map(level.wrap, results, pushed))
+    pairs = zip(results, spread(results[len(inexact) :], inexact), strict=False)
+    return [y if pushed is None else level.join([y, pushed], None) for y, pushed in pairs]
 
 
 @dataclass(slots=True)
@@ -139,8 +138,7 @@ class _Pullback:
             return spread(_bind(pull, [*saved, *given]), self.wanted)
 
 
-def _recorded(level: GradLevel, function: Flat, operands: Sequence[Value]) -> list[Value]:
-    inner, edges = zip(*map(level.unwrap, operands), strict=True)
+def _recorded(level: Any, function: Flat, inner: Sequence[Value], edges: Any) -> list[Value]:
     if not level.records:
         return _bind(function, inner)
     pullback = _Pullback(tuple(edge is not None for edge in edges), [], None, [])

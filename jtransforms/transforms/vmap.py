@@ -141,13 +141,13 @@ def _restarting(name: str, level: VmapLevel) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        is_split = level.split is not None and isinstance(error, (Exception, Split))
+        is_split = level.restart is not None and isinstance(error, (Exception, Split))
         if not (is_split or (level.is_padded and isinstance(error, Exception))):
             raise
-        level.split = level.split or str(error)
+        level.restart = level.restart or str(error)
     finally:
         written, level.overwritten = level.overwritten or {}, None
-    if level.split is None:
+    if level.restart is None:
         return
     arrays = [innermost(old) for old in written.values()]
     if any(
@@ -155,11 +155,11 @@ def _restarting(name: str, level: VmapLevel) -> Iterator[None]:
     ):
         raise RuntimeError(
             f"{name} cannot start again with fewer examples, since the function has changed a tensor from "
-            f"outside for good. Write to it later, or to a clone. The cause: {level.split}"
+            f"outside for good. Write to it later, or to a clone. The cause: {level.restart}"
         )
     for storage, old in written.items():
         storage.value, storage.owned = old, False
-    raise Restart(level.split)
+    raise Restart(level.restart)
 
 
 def _example(tensor: Tensor, level: VmapLevel, dim: int) -> Tensor:

@@ -27,7 +27,7 @@ class Deferred(Compiled):
 
     def __init__(self, function: Callable[..., Any], on_host: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._on_host = on_host
+        self.on_host = on_host
         self._calls: dict[tuple[Any, ...], int] = {}
 
     def __call__(self, *operands: Any) -> Any:
@@ -41,4 +41,4 @@ class Deferred(Compiled):
         self._calls[shapes] = calls + 1
         with x64():
             arrays = map(np.asarray, jax.block_until_ready(operands))
-            return jax.device_put(np.array(self._on_host(*arrays)))
+            return jax.device_put(np.array(self.on_host(*arrays)))
