@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+import transformers
 
 import jtransforms as jt
 from benchmarks import ragged
@@ -102,11 +103,29 @@ def state_check():
     return lambda: ours(given), lambda: pure(given)
 
 
+def decoding():
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_attention_heads": 4,
+        "vocab_size": 256,
+    }
+    config = transformers.LlamaConfig(num_hidden_layers=2, eos_token_id=None, **sizes)
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(1, 256, (1, 6))
+    generate = lambda model: np.array(
+        model.generate(prompt, max_new_tokens=8, pad_token_id=0).tolist()
+    )
+    adopted = jt.adopt(copy.deepcopy(model))
+    return lambda: generate(adopted), lambda: generate(model)
+
+
 RACES = {
     "Per-example gradients of `ragged_block`, 64 sequences": (per_example_gradients, "JAX, padded"),
     "Gradient of a `while_loop` of 1,000 steps of a 32 x 128 layer": (loop_gradient, "Equinox"),
     "An adopted AdamW step, 200 parameters": (training_step, "PyTorch"),
     "A compiled call that only reaches that model and optimizer": (state_check, "A pure one"),
+    "Uncompiled `generate` of 8 tokens, two Llama layers of width 64": (decoding, "PyTorch"),
 }
 
 

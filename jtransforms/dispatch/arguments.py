@@ -122,7 +122,7 @@ def parameter_for(annotation: object) -> Parameter:
         )
     if words == {"Factor"}:
         return Parameter(_NUMBERS, _factor)
-    if words == {"DataSize"}:
+    if words == {"DataSize"}:  # a function of its own, so that `takes_tensors` is false
         return Parameter(_NUMBERS, functools.partial(_factor))
     if words == {"DType"}:
         return Parameter(frozenset({type(None)}), _dtype)

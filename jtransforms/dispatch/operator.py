@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from jtransforms.base import dtypes
 from jtransforms.base.atomic import lock
 from jtransforms.base.promotion import can_cast
 from jtransforms.base.types import NUMBER_TYPES, Number, Size
@@ -19,8 +20,8 @@ from jtransforms.dispatch.apply import Update
 from jtransforms.dispatch.arguments import Signature, subclasses_among
 from jtransforms.dispatch.feeding import without_symbols
 from jtransforms.dispatch.placing import placed_call
-from jtransforms.dispatch.shortcuts import Shortcuts
-from jtransforms.dispatch.tags import HOST, INPLACE, METADATA, MOVING, SUBSCRIPT, VIEW, Tags
+from jtransforms.dispatch.repeating import Repeats, can_repeat
+from jtransforms.dispatch.tags import HOST, METADATA, MOVING, Tags
 from jtransforms.tensors import access, trees, viewing, writing
 from jtransforms.tensors.convert import as_array_like
 from jtransforms.tensors.extents import Length
@@ -103,10 +104,7 @@ _SIZES = frozenset({tuple, list, Size})
 
 def _entry_point(op: Operator) -> Callable[..., Any]:
     function, ready = op.function, op.signature.ready
-    gives_views = not op.tags.isdisjoint(VIEW + SUBSCRIPT)
-    is_barred = not op.tags.isdisjoint((*HOST, "attribute", *(INPLACE if gives_views else ())))
-    shortcuts = None if is_barred else Shortcuts(op.dispatch, "arithmetic" in op.tags, gives_views)
-
+    repeats = Repeats(op.dispatch, op.tags) if can_repeat(op.tags) else None
     is_placed = op.tags.isdisjoint((*HOST, *METADATA, *MOVING, "attribute"))
 
     # These only read, and would hold up other threads while they wait for the device.
@@ -114,6 +112,10 @@ def _entry_point(op: Operator) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if repeats and not (is_placed and has_many_places() and state.operator is None):
+            result = repeats.call(args, kwargs, dtypes.default.dtype, state.grad_enabled)
+            if result is not NotImplemented:
+                return result
         before = snapshot()
         try:
             with guard:
@@ -127,10 +129,6 @@ def _entry_point(op: Operator) -> Callable[..., Any]:
                     return placed_call(op, call, args, kwargs)
                 if state.autocast is not None:
                     return state.autocast.run(op, args, kwargs)
-                if shortcuts and not state.levels and state.kernel_log is None:
-                    result = shortcuts.call(args, kwargs)
-                    if result is not NotImplemented:
-                        return result
                 if not kwargs and state.recorder is None:
                     for argument, types in zip(args, ready, strict=False):
                         kind = type(argument)
@@ -238,6 +236,8 @@ def _binary_dunder(call: Callable[..., Any], *, reflected: bool = False) -> Call
             raise
         return result
 
+    if not reflected:
+        method.operator = operator_of(call)  # type: ignore[attr-defined]
     return method
 
 

@@ -39,9 +39,7 @@ def _common_home(name: str, tensors: list[Tensor]) -> Home:
 
 
 def _brought(thing: Any, device: Any, kept: Storage | None) -> Any:
-    """Move the tensors in an argument, unless JAX will."""
-    if type(thing) in (tuple, list):
-        return type(thing)(_brought(item, device, kept) for item in thing)
+    """Move a tensor, unless JAX will."""
     if type(thing) is not Tensor or (storage := access.locate(thing)) is kept:
         return thing
     if not is_committed(home := storage.home) or sole_device(home) == device:
@@ -83,8 +81,7 @@ def placed_call(op: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, 
     device, is_eager = sole_device(home), not is_tracing()
     if device is not None and is_eager and kwargs.get("device") is None:
         kept = access.locate(written[0]) if written else None
-        args = _brought(args, device, kept)
-        kwargs = {name: _brought(x, device, kept) for name, x in kwargs.items()}
+        args, kwargs = trees.tree_map(lambda x: _brought(x, device, kept), (args, kwargs))
     is_elsewhere = device is not None and is_eager and device != jax_default()
     try:
         state.operator, state.may_raise_late = op, is_eager and not written and not is_stepping()

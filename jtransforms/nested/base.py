@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 from jtransforms.base.dtypes import DType
@@ -12,7 +12,7 @@ from jtransforms.base.types import Shape, Size, Value
 from jtransforms.dispatch.operator import Operator, operator_of
 from jtransforms.dispatch.tags import LIKE, POINTWISE, REDUCTION, Tags
 from jtransforms.nested.tables import Table
-from jtransforms.tensors import devices
+from jtransforms.tensors import devices, trees
 from jtransforms.tensors.tensor import Tensor
 
 
@@ -31,6 +31,10 @@ class Call:
     @functools.cached_property
     def _bound(self) -> inspect.BoundArguments:
         return self.op.signature.declared.bind(*self.args, **self.kwargs)
+
+    @functools.cached_property
+    def _flat(self) -> tuple[list[Any], trees.Structure]:
+        return trees.flatten((self.args, self.kwargs))
 
     def __getitem__(self, name: str) -> Any:
         """Return an argument, its default, or `None` if there is no such parameter."""
@@ -55,7 +59,7 @@ class Call:
 
     def tensors(self) -> list[Tensor]:
         """Return the tensors among the arguments, in order."""
-        return list(_tensors_in((*self.args, *self.kwargs.values())))
+        return [leaf for leaf in self._flat[0] if isinstance(leaf, Tensor)]
 
     def nested(self) -> list[Any]:
         """Return the nested tensors among the arguments, in order."""
@@ -63,14 +67,8 @@ class Call:
 
     def converted(self, convert: Callable[[Any], Any]) -> Call:
         """Return the call with each tensor replaced, in order."""
-
-        def each(argument: Any) -> Any:
-            if type(argument) in (list, tuple):
-                return type(argument)(map(each, argument))
-            return convert(argument) if isinstance(argument, Tensor) else argument
-
-        args = each(self.args)
-        return Call(self.op, args, {name: each(value) for name, value in self.kwargs.items()})
+        leaves = [convert(leaf) if isinstance(leaf, Tensor) else leaf for leaf in self._flat[0]]
+        return Call(self.op, *trees.unflatten(self._flat[1], leaves))
 
     def run(self) -> Any:
         """Run the operator on tensors that are not nested."""
@@ -84,14 +82,6 @@ class Call:
             f"{shapes}. Write it for one component, and run that with jt.vmap(function)(nested); or "
             "convert the tensor with to_padded_tensor or unbind."
         )
-
-
-def _tensors_in(arguments: Sequence[Any]) -> Iterator[Tensor]:
-    for argument in arguments:
-        if isinstance(argument, Tensor):
-            yield argument
-        elif type(argument) in (list, tuple):
-            yield from _tensors_in(argument)
 
 
 def each_result(convert: Callable[[Tensor], Any], result: Any) -> Any:

@@ -202,7 +202,7 @@ def _sources(closed: Any) -> list[frozenset[int]]:
     for step in listed:
         if step.name != "stop_gradient":
             sources = frozenset[int]().union(*(found.get(node, ()) for node in step.operands))
-            found |= {x: sources for x in step.results if jnp.issubdtype(x.aval.dtype, jnp.inexact)}
+            found |= {x: sources for x in step.results if x.is_inexact}
     return [found.get(node, frozenset()) for node in outputs]
 
 

@@ -15,10 +15,10 @@ from jtransforms.base import atomic
 from jtransforms.core import frames
 from jtransforms.core.errors import Uncompilable, warn
 from jtransforms.core.state import restore, snapshot, state
-from jtransforms.staging import calls, heap, objects
+from jtransforms.dispatch.shortcuts import Shortcuts
+from jtransforms.staging import calls, direct, heap, objects
 from jtransforms.staging.assumptions import Passes
 from jtransforms.staging.calls import Learnt, Plan
-from jtransforms.staging.direct import DirectCalls
 from jtransforms.staging.encoding import Arguments, Habits
 from jtransforms.staging.forms import Container, Form
 from jtransforms.staging.heap import Heap
@@ -133,7 +133,7 @@ class Compiler:
 
     def __init__(self, name: str, func: Callable[..., Any], checks: bool, is_strict: bool) -> None:
         self.name, self.func, self.checks, self.is_strict = name, func, checks, is_strict
-        self.direct, self.habits = DirectCalls(), Habits()
+        self.shortcuts, self.habits = Shortcuts(), Habits()
         #: Why each of the latest traces and uncompiled calls came about, with a count of repeats.
         self.log: collections.deque[list[Any]] = collections.deque(maxlen=100)
         self._scopes: dict[Hashable, _Scope] = {}
@@ -157,7 +157,7 @@ class Compiler:
             result = self._run(self._request(given, form, scope), tried, is_locked=False)
             if result is not NotImplemented:
                 if not (given.roots or given.lazy) and len(tried) == 1:
-                    self.direct.remember(args, kwargs, next(iter(tried)))
+                    direct.remember(self.shortcuts, args, kwargs, next(iter(tried)))
                 return result
             given = None  # type: ignore[assignment]
         outcome = atomic.within(heap.lock, self._decide, args, kwargs, tried, given, form)

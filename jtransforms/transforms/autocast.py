@@ -12,6 +12,7 @@ from jtransforms.base import dtypes
 from jtransforms.base.dtypes import DType
 from jtransforms.core.state import state
 from jtransforms.dispatch.operator import OPERATORS, Operator
+from jtransforms.tensors import trees
 from jtransforms.tensors.tensor import Tensor
 
 _PRODUCTS = """
@@ -85,12 +86,9 @@ def _policies() -> dict[tuple[str, Operator], tuple[int, Callable[..., bool] | N
     }
 
 
-def _mapped(thing: Any, function: Callable[[Tensor], Any]) -> Any:
-    """Apply a function to the tensors that may be cast: those of floats, other than float64."""
-    if type(thing) in (tuple, list):
-        return type(thing)(_mapped(item, function) for item in thing)
-    is_cast = isinstance(thing, Tensor) and thing.dtype.is_floating_point
-    return function(thing) if is_cast and thing.dtype is not dtypes.float64 else thing
+def _is_cast(thing: Any) -> bool:
+    is_float = isinstance(thing, Tensor) and thing.dtype.is_floating_point
+    return is_float and thing.dtype is not dtypes.float64
 
 
 class Casting(tuple[tuple[str, DType], ...]):
@@ -108,16 +106,16 @@ class Casting(tuple[tuple[str, DType], ...]):
         finally:
             state.autocast = self
 
-    def _cast(self, op: Operator, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        found: list[Tensor] = []
-        _mapped((args, tuple(kwargs.values())), found.append)
+    def _cast(self, op: Operator, args: Any, kwargs: Any) -> Any:
+        leaves, structure = trees.flatten((args, kwargs))
+        found = list(filter(_is_cast, leaves))
         device = found[0].device.type if found else ""
         position, holds = _policies().get((device, op), (None, None))
         if device not in dict(self) or position is None or (holds and not holds(*args, **kwargs)):
             return args, kwargs
         widest = found[0].dtype if len({x.dtype for x in found}) == 1 else dtypes.float32
-        cast = lambda tensor: tensor.to((dict(self)[device], dtypes.float32, widest)[position])
-        return _mapped(args, cast), {name: _mapped(x, cast) for name, x in kwargs.items()}
+        dtype = (dict(self)[device], dtypes.float32, widest)[position]
+        return trees.unflatten(structure, [x.to(dtype) if _is_cast(x) else x for x in leaves])
 
 
 def casting_with(device_type: str, dtype: DType | None) -> Casting | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 from jtransforms.core.errors import api_boundary
-from jtransforms.core.state import state
+from jtransforms.core.state import settings, state
 from jtransforms.staging.compiler import Compiler
 from jtransforms.staging.packing import can_stage
 from jtransforms.staging.uncompiled import run_uncompiled
@@ -44,14 +44,15 @@ def jit(
     if func is None:
         return functools.partial(jit, fullgraph=fullgraph, check_indices=check_indices)
     compiler = Compiler(f"jit({name_of(func)})", func, check_indices, fullgraph)
-    direct = compiler.direct.call
 
     @api_boundary
     @functools.wraps(func, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        if (result := direct(args, kwargs)) is not NotImplemented:
-            return result
         region = state.region
+        if compiler.shortcuts.known and region is None and not state.levels:
+            shortcut, _, tensors, arrays = compiler.shortcuts.find(args, kwargs, settings(), True)
+            if shortcut and (result := shortcut(tensors, arrays)) is not NotImplemented:
+                return result
         if region is not None and EAGER != region.trace == trace_state():
             outer, region.checks = region.checks, region.checks and check_indices
             try:

@@ -44,10 +44,6 @@ def _is_float(node: Node) -> bool:
     return hasattr(node.aval, "dtype") and jnp.issubdtype(node.aval.dtype, jnp.floating)
 
 
-def _is_inexact(node: Node) -> bool:
-    return hasattr(node.aval, "dtype") and jnp.issubdtype(node.aval.dtype, jnp.inexact)
-
-
 def _is_half(node: Node) -> bool:
     return _is_float(node) and node.aval.dtype.itemsize < 4
 
@@ -95,7 +91,7 @@ class Arithmetic:
 
     def run(self, step: Step, operands: Sequence[Any]) -> Sequence[Any]:
         """Return the results of a step."""
-        if len(step.results) != 1 or not _is_inexact(step.results[0]):
+        if len(step.results) != 1 or not step.results[0].is_inexact:
             return bind(step.eqn, operands)
         with step.eqn.ctx.manager:
             result = self._result(step, *operands)
@@ -131,7 +127,7 @@ class Arithmetic:
         if step.name != "convert_element_type" or step.operands[0].number is not None:
             return False
         (source,), (result,) = step.operands, step.results
-        return not _is_inexact(source) or result.aval.dtype.itemsize < source.aval.dtype.itemsize
+        return not source.is_inexact or result.aval.dtype.itemsize < source.aval.dtype.itemsize
 
     def _quotient(self, step: Step, x: Any, y: Any) -> Any:
         dtype, divisor = step.results[0].aval.dtype, step.operands[1].origin.number

@@ -145,6 +145,10 @@ class Compiled:
         finally:
             x64_mode.set_local(mode)
 
+    def eager(self) -> Callable[..., Any]:
+        """Return what a call of a kernel runs outside all traces. Call that in 64-bit mode."""
+        return cast(Callable[..., Any], self._alone)
+
     def _together(self, operands: Sequence[Any]) -> Sequence[Any]:
         return gathered(operands, self._device) if has_many_places() else operands
 

@@ -84,7 +84,7 @@ def _first_run(step: Step) -> int:
 def reduced(step: Step, operands: Sequence[Any], has_options: bool) -> Any:
     """Return the result of a reduction that XLA would get wrong, and `None` for any other step."""
     name, params = step.name.replace("_window", ""), step.eqn.params
-    if name not in _DISGUISES or not jnp.issubdtype(step.results[0].aval.dtype, jnp.inexact):
+    if name not in _DISGUISES or not step.results[0].is_inexact:
         return None
     (x,), axes = operands, params.get("axes")
     if step.name == "reduce_sum":

@@ -42,3 +42,7 @@ class Deferred(Compiled):
         with x64():
             arrays = map(np.asarray, jax.block_until_ready(operands))
             return jax.device_put(np.array(self.on_host(*arrays)))
+
+    def eager(self) -> Callable[..., Any]:
+        """Return itself, since it chooses on each call."""
+        return self

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jtransforms.xla import steps
@@ -113,7 +112,7 @@ def run_padded(closed: Any, sizes: Sizes, arguments: Sequence[Any]) -> list[Any]
         results = []
         for result, node in zip(RULES[step.name](call), step.results, strict=True):
             result = resized(result, sizes.padded(node.shape))
-            may_leak = step.name not in KEEP_APART and jnp.issubdtype(result.dtype, jnp.inexact)
+            may_leak = step.name not in KEEP_APART and node.is_inexact
             results.append(sizes.filled(result, node.shape) if may_leak else result)
         return results
 

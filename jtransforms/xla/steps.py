@@ -13,6 +13,8 @@ from jax.core import Tracer
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
+from jtransforms.base.dtypes import is_inexact
+
 #: The primitives that run other jaxprs, and the parameter that holds them.
 BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 #: Primitives that only move elements, and that XLA does for nothing.
@@ -48,6 +50,10 @@ class Node:
     @property
     def size(self) -> int:
         return size_of(self.aval)
+
+    @property
+    def is_inexact(self) -> bool:
+        return hasattr(self.aval, "dtype") and is_inexact(self.aval.dtype)
 
     @property
     def number(self) -> Any:
@@ -139,6 +145,15 @@ def scan_parts(step: Step) -> tuple[int, int]:
         for avals, nodes in ((body.in_avals, step.operands), (body.out_avals, step.results))
     )
     return whole - carried, carried
+
+
+def added(old: Node, new: Node) -> Node:
+    """Return what is added to `old` to give `new`. Without such a step, return `old`."""
+    step = new.step
+    if step is None or step.name not in ("add", "add_any") or old not in step.operands:
+        return old
+    other = step.operands[1 - step.operands.index(old)]
+    return other if other.shape == new.shape else old
 
 
 def with_bodies(eqn: JaxprEqn, new: tuple[Any, ...]) -> Any:

@@ -390,3 +390,34 @@ def test_autocast_gives_each_layer_pytorchs_dtype(library):
         return [np.array(y.dtype == torch.bfloat16) for y in outputs], outputs, model[5].weight.grad
 
     agree(run, 0.1)
+
+
+def test_repeated_calls_on_adopted_tensors_follow_pytorchs_modes():
+    plain = torch.randn(3, 3)
+    weight, x = jt.adopt(plain.clone().requires_grad_()), jt.adopt(plain.clone())
+    for _ in range(4):
+        with torch.no_grad():
+            assert not (x @ weight).requires_grad
+            assert not weight[1:].requires_grad
+            with torch.autocast("cpu"):
+                assert (x @ weight).dtype == torch.bfloat16
+        assert (x @ weight).requires_grad
+        assert x.to(torch.float32) is x
+        assert (x.to(torch.float64).dtype, x[..., 1:].shape) == (torch.float64, (3, 2))
+        x[..., 1:].mul_(2), plain[..., 1:].mul_(2)
+        assert (x * 2.0).tolist() == (plain * 2.0).tolist()
+    assert (x.unsqueeze_(0).shape, x.device) == ((1, 3, 3), plain.device)
+
+
+def test_uncompiled_generation_gives_pytorchs_tokens_every_time():
+    transformers = require("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 64}
+    config = transformers.LlamaConfig(num_hidden_layers=1, eos_token_id=None, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval()
+    adopted, options = jt.adopt(copy.deepcopy(model)), {"max_new_tokens": 4, "pad_token_id": 0}
+    for prompt in torch.randint(1, 64, (4, 1, 5)):
+        assert (
+            adopted.generate(prompt, **options).tolist()
+            == model.generate(prompt, **options).tolist()
+        )

@@ -11,6 +11,7 @@ from torch.nn import Module
 from jtransforms.core.batching import VmapLevel
 from jtransforms.core.state import state
 from jtransforms.interop.pytorch import containers, internals, snapshots
+from jtransforms.interop.pytorch.arguments import tensors_in
 from jtransforms.interop.pytorch.running import patch_for_good, running
 from jtransforms.interop.pytorch.tensors import (
     Proxy,
@@ -34,7 +35,11 @@ def _modules_of(model: Any) -> list[Module]:
 def _call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     """Give a module proxies for our tensors, since its code may ask them anything of PyTorch's."""
     lend = lambda array: Proxy(array, is_lasting=True) if isinstance(array, Tensor) else array
-    if any(isinstance(x, (Tensor, tuple, list, dict)) for x in (*args, *kwargs.values())):
+    given = (*args, *kwargs.values())
+    # What a module passes on to its parts can be large, such as a cache, and holds proxies already.
+    if args and type(args[0]) is Proxy:
+        given = tuple(x for x in tensors_in(given) if type(x) is not Proxy)
+    if any(isinstance(x, (Tensor, tuple, list, dict)) for x in given):
         args, kwargs = containers.replaced((args, kwargs), lend, in_place=False)
     call = functools.partial(module._call_impl, *args, **kwargs)
     # Under `vmap`, its factories and draws must be ours too.

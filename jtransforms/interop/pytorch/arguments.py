@@ -11,6 +11,7 @@ import torch
 
 from jtransforms.base.dtypes import DType
 from jtransforms.base.types import Size
+from jtransforms.dispatch import shortcuts
 from jtransforms.interop.pytorch.tensors import (
     Proxy,
     converted,
@@ -21,7 +22,8 @@ from jtransforms.tensors import devices, symbols
 from jtransforms.tensors.extents import Length
 from jtransforms.tensors.tensor import Tensor
 
-_PLAIN = frozenset({bool, int, float, str, type(None)})
+_PLAIN = frozenset({bool, int, float, str, type(None), type(...), torch.dtype})
+shortcuts.PLAIN.add(torch.dtype)
 _SEQUENCES = frozenset({tuple, list, torch.Size})
 
 
@@ -121,7 +123,11 @@ def adopted_operands(arguments: Any, found: list[Any]) -> list[Any] | None:
             operands.append(thing)
         elif issubclass(kind, Proxy) and thing.link.is_lasting:
             found.append(thing)
-            operands.append(thing.current())
+            operands.append(thing.link.ours if thing.link.leftover is None else thing.current())
+        elif kind is slice and _PLAIN.issuperset(map(type, (thing.start, thing.stop, thing.step))):
+            operands.append(thing)
+        elif kind is torch.device:
+            operands.append(None)
         elif kind in _SEQUENCES and (items := adopted_operands(thing, found)) is not None:
             operands.append(items if kind is list else tuple(items))
         else:

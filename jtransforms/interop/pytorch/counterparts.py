@@ -11,6 +11,7 @@ import torch
 from torch._ops import OpOverloadPacket
 from torch.overrides import resolve_name
 
+from jtransforms.dispatch.operator import Operator
 from jtransforms.interop.pytorch.substitutes import SUBSTITUTES
 from jtransforms.tensors.tensor import Tensor
 
@@ -54,6 +55,13 @@ def counterpart(func: Any) -> Callable[..., Any] | None:
         builtins = (getattr(home, packet.__name__, None) for home in homes)
         return next((table[builtin] for builtin in builtins if builtin in table), None)
     return table.get(func)
+
+
+def operator_for(func: Any) -> Operator | None:
+    """Return the operator that a function's counterpart is, if it is one."""
+    ours: Any = counterpart(func)
+    is_method = getattr(ours, "func", None) is _call_method
+    return getattr(getattr(Tensor, ours.args[0]) if is_method else ours, "operator", None)
 
 
 def _with_indices(pool: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

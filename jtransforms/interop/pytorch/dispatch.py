@@ -20,6 +20,7 @@ from jtransforms.core.autodiff import ROOT
 from jtransforms.core.checks import Undecided
 from jtransforms.core.errors import Uncompilable
 from jtransforms.core.state import state
+from jtransforms.dispatch.repeating import Repeats, can_repeat
 from jtransforms.interop.pytorch import shadows, snapshots
 from jtransforms.interop.pytorch.arguments import (
     adopted_operands,
@@ -30,7 +31,13 @@ from jtransforms.interop.pytorch.arguments import (
     pinned,
     tensors_in,
 )
-from jtransforms.interop.pytorch.counterparts import FIXED, counterpart, is_write, name_of
+from jtransforms.interop.pytorch.counterparts import (
+    FIXED,
+    counterpart,
+    is_write,
+    name_of,
+    operator_for,
+)
 from jtransforms.interop.pytorch.mirrors import linked, on_host, plainly, to_ours, to_torch
 from jtransforms.interop.pytorch.tensors import (
     Proxy,
@@ -48,6 +55,7 @@ from jtransforms.staging import regions
 from jtransforms.tensors import access, devices, passing, trees
 from jtransforms.tensors.tensor import Tensor
 from jtransforms.transforms.autocast import Casting
+from jtransforms.xla.placement import has_many_places
 from jtransforms.xla.tracing import is_tracing
 
 R = TypeVar("R")
@@ -285,22 +293,37 @@ def _call(
 
 
 @functools.lru_cache(maxsize=4096)
-def _reading_counterpart(func: Any) -> Callable[..., Any] | None:
-    """Return ours, for a function that writes nothing and needs no care."""
+def _reading_counterpart(func: Any) -> tuple[Callable[..., Any] | None, Repeats | None]:
+    """Return what computes a function that writes nothing and needs no care, and any shortcuts for it."""
     is_special = func in COMPOSITES or func in (*_RAW, _REQUIRES_GRAD, _GRAD_FN, _SET_DATA)
-    return None if is_special or is_write(func) else counterpart(func)
+    if is_special or is_write(func) or (ours := counterpart(func)) is None:
+        return None, None
+    compute, op = functools.partial(_call, ours, is_lent=False, is_theirs=True), operator_for(func)
+    is_repeated = op is not None and can_repeat(op.tags) and not has_many_places()
+    return compute, Repeats(compute, op.tags) if op and is_repeated else None
 
 
 def _on_adopted(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Take most calls of an uncompiled, adopted model, or return `NotImplemented`."""
     found: list[Any] = []
-    if (ours := _reading_counterpart(func)) is None or "out" in kwargs:
+    compute, repeats = _reading_counterpart(func)
+    if compute is None or (operands := adopted_operands(args, found)) is None:
         return NotImplemented
-    operands, named = adopted_operands(args, found), adopted_operands(kwargs.values(), found)
-    if operands is None or named is None or not found:
+    if kwargs:
+        if "out" in kwargs or (named := adopted_operands(kwargs.values(), found)) is None:
+            return NotImplemented
+        kwargs = dict(zip(kwargs, named, strict=True))
+    if not found:
         return NotImplemented
-    result = _call(ours, operands, kwargs and dict(zip(kwargs, named, strict=True)), False, True)
-    return args[0] if operands and result is operands[0] else as_theirs(result, True)
+    result = NotImplemented
+    if repeats and not torch._C._is_any_autocast_enabled():
+        is_recording = torch.is_grad_enabled() and state.grad_enabled
+        result = repeats.call(operands, kwargs, torch.get_default_dtype(), is_recording)
+    if result is NotImplemented:
+        result = compute(operands, kwargs)
+    if operands and result is operands[0]:
+        return args[0]
+    return Proxy(result, False, True) if type(result) is Tensor else as_theirs(result, True)
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

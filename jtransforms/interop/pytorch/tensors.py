@@ -32,12 +32,12 @@ from jtransforms.interop.pytorch.snapshots import snapshot
 from jtransforms.staging import regions
 from jtransforms.tensors import access, writing
 from jtransforms.tensors.extents import Length
-from jtransforms.tensors.layout import preserved_strides
+from jtransforms.tensors.layout import Layout, preserved_strides
 from jtransforms.tensors.storage import Storage, undoing
 from jtransforms.tensors.tensor import Tensor, wrap
 from jtransforms.xla.tracing import is_tracing
 
-_CPU = torch.device("cpu")
+_CPU, _make = torch.device("cpu"), torch.Tensor._make_wrapper_subclass
 
 
 @functools.cache
@@ -74,6 +74,18 @@ class Link:
     leftover: tuple[Storage, tuple[Level, ...]] | None = None
 
 
+def _attribute(name: str, answer: Callable[[Layout], Any]) -> Any:
+    """Answer for an adopted, dense tensor at once. Models ask this more often than they compute."""
+    ask = vars(torch._C.TensorBase)[name].__get__
+
+    def get(proxy: Proxy) -> Any:
+        link = proxy.link
+        is_known = link.is_lasting and type(link.ours) is Tensor
+        return answer(link.ours._layout) if is_known else ask(proxy)
+
+    return property(get)
+
+
 class Proxy(torch.Tensor):
     """A `torch.Tensor` without data, which stands for one of ours."""
 
@@ -83,20 +95,21 @@ class Proxy(torch.Tensor):
     #: Runs a PyTorch function that is called on a proxy.
     handler: ClassVar[Callable[..., Any]]
 
+    shape = _attribute("shape", lambda layout: torch.Size(layout.shape))
+    dtype = _attribute("dtype", lambda layout: torch_dtype(layout.dtype))
+    device = _attribute("device", lambda layout: _CPU)
+
     @staticmethod
     def __new__(
         cls: Any, ours: Tensor, requires_grad: bool = False, is_lasting: bool = False
     ) -> Any:
         # Only PyTorch's argument parser reads this shape. A nested or padded tensor has none.
-        shape = ours._layout.shape if type(ours) in (Tensor, Length) else (1, 1)
-        proxy = torch.Tensor._make_wrapper_subclass(
-            cls,
-            shape,
-            dtype=torch_dtype(ours.dtype),
-            device=_CPU,
-            requires_grad=requires_grad,
+        is_dense = type(ours) is Tensor or type(ours) is Length
+        form = (ours._layout.shape, ours._layout.dtype) if is_dense else ((1, 1), ours.dtype)
+        proxy = _make(
+            cls, form[0], dtype=torch_dtype(form[1]), device=_CPU, requires_grad=requires_grad
         )
-        vars(proxy)["link"] = Link(ours, (shape, ours.dtype), is_lasting)
+        proxy.link = Link(ours, form, is_lasting)
         return proxy
 
     @classmethod

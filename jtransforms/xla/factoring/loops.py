@@ -18,7 +18,7 @@ from jtransforms.xla.factoring.factors import Factor, Reader, Source
 from jtransforms.xla.factoring.forms import Form
 from jtransforms.xla.factoring.products import GROWTH, has_large_product, opened
 from jtransforms.xla.factoring.terms import Term, Unfactorable
-from jtransforms.xla.steps import Node, Step, bodies, flatten, inline, live_steps, scan_parts
+from jtransforms.xla.steps import Node, Step, added, bodies, flatten, inline, live_steps, scan_parts
 
 
 def stack_factors(steps: list[Step]) -> tuple[list[Step], dict[Step, Form]]:
@@ -65,7 +65,7 @@ class _Loop:
             entry = shared + place
             total = self._inputs[entry]
             is_unread = uses[total] == uses[inner] == 1 and step.operands[entry].is_zero
-            if not (is_unread and self._add_product(found.get(_added(total, inner)), outer)):
+            if not (is_unread and self._add_product(found.get(added(total, inner)), outer)):
                 self._carries[outer] = inner
                 self._carried.append(entry)
 
@@ -132,12 +132,3 @@ class _Loop:
         params = {key: self._step.eqn.params[key] for key in ("length", "reverse", "unroll")}
         last, stacks = lax.scan(body, first, walked, **params)
         return [*last, *stacks]
-
-
-def _added(old: Node, new: Node) -> Node:
-    """Return what is added to `old` to give `new`. Without such a step, return `old`."""
-    step = new.step
-    if step is None or step.name not in ("add", "add_any") or old not in step.operands:
-        return old
-    other = step.operands[1 - step.operands.index(old)]
-    return other if other.shape == new.shape else old

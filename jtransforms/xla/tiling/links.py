@@ -240,8 +240,7 @@ def _along_loop(step: Step, cut: Cut) -> Link | None:
     inputs, listed, outputs = steps.flatten(body, opened)
     uses = [*outputs, *(node for each in listed for node in each.operands)]
     for old, new in zip(inputs[shared:], outputs[:carried], strict=False):
-        is_sum = new.step and new.step.name in ("add", "add_any") and old in new.step.operands
-        if not is_sum or uses.count(old) + uses.count(new) > 2:
+        if steps.added(old, new) is old or uses.count(old) + uses.count(new) > 2:
             return None
     whole = shared + carried
     evaluate = functools.partial(steps.evaluate, inputs, listed, outputs)

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jtransforms.xla import steps
 from jtransforms.xla.sealing import opened
@@ -50,9 +49,7 @@ def _planned(listed: Sequence[Step], outputs: Sequence[Node], batch: Node, cut: 
             continue
         pairs = zip(step.results, found.results if found else (), strict=False)
         cuts |= (made := {node: own for node, own in pairs if own is not None})
-        is_large = any(
-            x.size >= LEAST_SIZE and jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in made
-        )
+        is_large = any(x.size >= LEAST_SIZE and x.is_inexact for x in made)
         if found is None or not (is_inside or is_large):
             plan.before.append(step)
             continue
