@@ -19,10 +19,7 @@ from jtransforms.nested.kernels import (
     take_rows_p,
 )
 from jtransforms.nested.operators.blocks import TABLES, block_pairs_p
-from jtransforms.nested.operators.projection import MATRIX_PRODUCT, project_p, transpose_apart_p
-from jtransforms.ops.products.contraction import contract_p
 
-from .families import variadic_bdims
 from .helpers import batch_rule, batch_size
 
 
@@ -58,12 +55,3 @@ def _put_rows(x: Pair, rows: Pair, index: Pair) -> Any:
     size = batch_size(x, rows)
     target, source = with_bdim_at(x, 1, size), with_bdim_at(rows, len(index.shape), size)
     return Pair(put_rows_p(target, source, index.value), 1)
-
-
-variadic_bdims(transpose_apart_p)
-
-
-@batch_rule(project_p)
-def _project(rows: Pair, matrix: Pair) -> Any:
-    assert contract_p.batch_rule is not None
-    return contract_p.batch_rule(rows, matrix, **MATRIX_PRODUCT)

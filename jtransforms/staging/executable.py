@@ -24,22 +24,25 @@ from jtransforms.xla.steps import MOVES, size_of
 from jtransforms.xla.tiling import in_tiles
 from jtransforms.xla.tracing import is_tracing
 
-# By default XLA starts everything on a CPU as early as it can, which keeps many temporaries alive
-# together. A large block of them is mapped afresh on every call, and that costs more than the overlap
-# gains, since large operations keep the cores busy on their own.
+#: XLA's temporaries on a CPU come in blocks that the C library keeps from one call to the next. It maps a
+#: block of over 32 MB afresh each time.
+_IN_BLOCKS = {"xla_multiheap_size_constraint_per_heap": 30 * 2**20}
+#: By default XLA starts everything as early as it can. That keeps the cores busy, and many temporaries alive.
 _FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 #: One temporary of this many elements makes a program large.
 _LARGE = 2**20
 _NO_NEW_BUFFER = MOVES | {"dynamic_update_slice", "scatter"}
 
 
-def _options_for(jaxpr: Any) -> dict[str, Any]:
+def _options_for(jaxpr: Any, is_tiled: bool) -> dict[str, Any]:
     """Return the compiler's options for a program that is not part of another."""
     results = set(map(id, jaxpr.outvars))
     computed = (eqn for eqn in jaxpr.eqns if eqn.primitive.name not in _NO_NEW_BUFFER)
     temporaries = (var for eqn in computed for var in eqn.outvars if id(var) not in results)
     is_large = any(size_of(var.aval) >= _LARGE for var in temporaries)
-    return _FRUGAL if is_large else {}
+    if jax.default_backend() != "cpu" or not (is_large or is_tiled):
+        return {}
+    return _IN_BLOCKS if is_tiled else _IN_BLOCKS | _FRUGAL
 
 
 def _has_callbacks(jaxpr: Any) -> bool:
@@ -126,11 +129,12 @@ class Executable:
         """Return the jitted function, which reuses the buffers at the `donated` places."""
         key = donated, (is_alone := not is_tracing())
         if key not in self._compiled:
+            tiled = in_tiles(self._jaxpr) if is_alone and not has_many_places() else None
 
             def pure(*leaves: Value) -> list[Value]:
                 closed, explicit = self._closed(leaves, ())
-                if is_alone and not has_many_places():
-                    closed = in_tiles(closed)
+                if tiled is not None:
+                    closed = jax.make_jaxpr(functools.partial(tiled, *closed.consts))(*explicit)
                 if self._retreat is None or not (donated or self.has_callbacks):
                     return factored(closed)(*explicit)
                 whole, _ = traced(lambda: factored(closed)(*explicit))
@@ -140,7 +144,7 @@ class Executable:
             pure.__name__ = self._name
             self._compiled[key] = Compiled(
                 pure,
-                _options_for(self._jaxpr),
+                _options_for(self._jaxpr, tiled is not None),
                 is_kernel=False,
                 donated=donated,
                 device=self._device,

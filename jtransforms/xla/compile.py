@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr
 
 from jtransforms.xla import cpu, steps
 from jtransforms.xla.fingerprints import fingerprint
@@ -192,15 +192,7 @@ def compiled_call(
     with x64():
         closed, structure = traced(function, *arguments)
     operands = (*closed.consts, *jax.tree.leaves(arguments))
-    jaxpr = closed.jaxpr
-    bare = Jaxpr(
-        [],
-        [*jaxpr.constvars, *jaxpr.invars],
-        jaxpr.outvars,
-        jaxpr.eqns,
-        jaxpr.effects,
-        jaxpr.debug_info.with_unknown_names(),
-    )
+    bare = steps.without_constants(closed.jaxpr)
 
     def evaluate(*given: Any) -> Any:
         return jax.core.eval_jaxpr(bare, (), *given)

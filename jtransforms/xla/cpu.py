@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxlib.version import __version_info__ as JAXLIB
 
-from jtransforms.xla.steps import ELEMENTWISE, Node, Step, bind
+from jtransforms.xla.steps import ELEMENTWISE, MOVES, Node, Step, bind
 
 #: The YNNPACK library gets only lone matrix products. Its fused reductions give wrong rows, drop NaNs
 #: and end the process in some releases (jax-ml/jax#39103, #39257), and its convolutions are slow.
@@ -37,6 +38,7 @@ _RUN = 32
 #: A longer chain of additions loses digits that PyTorch keeps.
 _LONGEST_CHAIN = 128
 _LEAST_FOLDED = 2**16
+_LEAST_WIDTH = 192
 
 
 def _stages(shape: Sequence[Any], axes: Sequence[int]) -> list[list[int]]:
@@ -59,15 +61,20 @@ def _folded(step: Step, x: Any) -> Any:
     is_large = step.operands[0].size >= _LEAST_FOLDED and x.dtype == np.float32
     if not is_large or not axes or x.ndim - 1 in axes or jax.device_count() > 1:
         return x
-    axis = next((axis for axis in axes if x.shape[axis] >= 8), axes[0])
-    count = max(n for n in range(1, _RUN + 1) if x.shape[axis] % n == 0)
-    batch = math.prod(x.shape[:axis])
-    if count < 4 or x.size < _LEAST_FOLDED // 16 * batch:
+    # The rows keep their width, since XLA computes what it fuses with a wider reshape an element at a time.
+    stop = max((axis for axis in axes if x.shape[axis] > 1), default=0) + 1
+    start = next((at + 1 for at in reversed(range(stop)) if at not in axes and x.shape[at] > 1), 0)
+    rows, width = math.prod(x.shape[start:stop]), math.prod(x.shape[stop:])
+    # So it does with a product that has no batch.
+    most = min(_LONGEST_CHAIN, x.size // width // 2)
+    count = max((n for n in range(1, most + 1) if rows % n == 0), default=1)
+    if count < 4 or count * width < _LEAST_FOLDED // 64:
         return x
     with step.eqn.ctx.manager:
-        ones = lax.optimization_barrier(jnp.ones((batch, 1, count), x.dtype))
-        sums = jnp.matmul(ones, x.reshape(batch, count, -1))
-        return sums.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+        runs = x.reshape(-1, count, width)
+        sums = jnp.matmul(lax.optimization_barrier(jnp.ones((len(runs), 1, count), x.dtype)), runs)
+        kept = [1] * (stop - start - 1) + [rows // count]
+        return sums.reshape(*x.shape[:start], *kept, *x.shape[stop:])
 
 
 def _first_run(step: Step) -> int:
@@ -117,22 +124,44 @@ def without_precision(eqn: Any) -> Any:
     return eqn.replace(params=eqn.params | {"precision": None}) if is_highest else eqn
 
 
+def _widths(step: Step) -> list[int] | None:
+    """For a large product over the leading axes of both operands, return what is left of each."""
+    if step.name != "dot_general" or jax.device_count() > 1:
+        return None
+    (left, right), (batch, _) = step.eqn.params["dimension_numbers"]
+    if batch or not left or not list(left) == list(right) == list(range(len(left))):
+        return None
+    is_large = (
+        all(x.size for x in step.operands)
+        and max(x.size for x in step.operands) >= _LEAST_FOLDED // 2
+    )
+    return [math.prod(x.shape[len(left) :]) for x in step.operands] if is_large else None
+
+
+def _narrower(widths: list[int]) -> int | None:
+    """Return the operand to transpose, if that costs less than it spares the product."""
+    return int(widths[1] < widths[0]) if max(widths) >= _LEAST_WIDTH and min(widths) >= 16 else None
+
+
 def flattened(step: Step, operands: Sequence[Any]) -> Any:
     """Return a large product over the leading axes of both operands, and `None` for any other step.
 
-    XLA reads two matrices as they lie. With more axes it transposes one, and computes whatever that is made
-    of inside the transpose, an element at a time.
+    XLA's quickest product sums along the rows of its first matrix. Left to itself, it takes a slower one, or
+    with more axes transposes the first operand, however large.
     """
-    if step.name != "dot_general" or min(node.size for node in step.operands) < _LEAST_FOLDED:
-        return None
-    (left, right), (batch, _) = step.eqn.params["dimension_numbers"]
-    is_leading = list(left) == list(right) == list(range(len(left)))
-    if batch or not is_leading or len(left) < 2 or jax.device_count() > 1:
+    if (widths := _widths(step)) is None:
         return None
     with step.eqn.ctx.manager:
-        matrices = [x.reshape(math.prod(x.shape[: len(left)]), -1) for x in operands]
-        params = step.eqn.params | {"dimension_numbers": (((0,), (0,)), ((), ()))}
-        return bind(step.eqn.replace(params=params), matrices)[0].reshape(step.results[0].shape)
+        matrices = [x.reshape(-1, width) for x, width in zip(operands, widths, strict=True)]
+        if (side := _narrower(widths)) is not None:
+            matrices = [lax.optimization_barrier(matrices[side].T), matrices[1 - side]]
+        numbers = (((int(side is not None),), (0,)), ((), ()))
+        (product,) = bind(
+            step.eqn.replace(params=step.eqn.params | {"dimension_numbers": numbers}), matrices
+        )
+        return (lax.optimization_barrier(product).T if side else product).reshape(
+            step.results[0].shape
+        )
 
 
 def built(step: Step, x: Any) -> Any:
@@ -142,13 +171,21 @@ def built(step: Step, x: Any) -> Any:
         return lax.fori_loop(np.int32(0), none, clear, x)
 
 
-def transposed_for_products(listed: Sequence[Step]) -> set[Node]:
-    """Return the large arrays that XLA would compute again inside a transpose, an element at a time."""
+def built_for_products(listed: Sequence[Step]) -> set[Node]:
+    """Return the large operands of products that XLA would compute several times, or an element at a time.
+
+    It does the first for each shape that one is used in, and the second inside a transpose.
+    """
     found = set()
+    users = (step for step in listed if step.name not in MOVES)
+    uses = collections.Counter(node.origin for step in users for node in step.operands)
     for step in (x for x in listed if x.name == "dot_general" and jax.device_count() == 1):
         (summed, _), (batch, _) = step.eqn.params["dimension_numbers"]
+        found.update(node.origin for node in step.operands if uses[node.origin] > 1)
         if batch and len(step.operands[0].shape) - 1 not in summed:
             found.add(step.operands[0].origin)
+        elif (widths := _widths(step)) and (side := _narrower(widths)) is not None:
+            found.add(step.operands[side].origin)
     return {x for x in found if x.step and x.step.name in ELEMENTWISE and x.size >= _LEAST_FOLDED}
 
 

@@ -169,7 +169,7 @@ def _restated(*arguments: Any, jaxpr: Any, place: Place, is_cpu: bool) -> list[A
     arithmetic = Arithmetic(listed, _constants(listed, numbers), leaving, is_cpu)
     constants, stored = _constants(listed, ()), set(inputs if is_alone else ())
 
-    transposed = cpu.transposed_for_products(listed) if is_cpu else set()
+    built = cpu.built_for_products(listed) if is_cpu else set()
 
     def compute(step: Step, read: Callable[[Node], Any]) -> Sequence[Any]:
         operands = list(map(read, step.operands))
@@ -187,7 +187,7 @@ def _restated(*arguments: Any, jaxpr: Any, place: Place, is_cpu: bool) -> list[A
                 return [result]
         step.eqn = _with_sealed_bodies(step.eqn, Place.BODY if is_alone else place)
         results = arithmetic.run(step, operands)
-        return [cpu.built(step, *results)] if transposed.intersection(step.results) else results
+        return [cpu.built(step, *results)] if built.intersection(step.results) else results
 
     given = list(map(arithmetic.entering, inputs, arguments)) if is_guest else arguments
     return steps.run(inputs, listed, outputs, given, compute)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.core import Tracer
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jtransforms.base.dtypes import is_inexact
 
@@ -162,6 +162,12 @@ def with_bodies(eqn: JaxprEqn, new: tuple[Any, ...]) -> Any:
     return eqn.replace(
         params={**eqn.params, key: new if type(eqn.params[key]) is tuple else new[0]}
     )
+
+
+def without_constants(jaxpr: Any) -> Any:
+    """Return a jaxpr that takes its constants as its first arguments."""
+    given, info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
+    return Jaxpr([], given, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info)
 
 
 def flatten(closed: Any, opened: Opener) -> tuple[list[Node], list[Step], list[Node]]:

@@ -112,7 +112,6 @@ def ragged():
     jt.grad(run)(tensor(5, 4))
     rows = jnp.asarray(normal(4, 2))
     PRIMITIVES["put_rows"](rows, rows[:2], jnp.array([3, 0]))
-    PRIMITIVES["project_rows"](rows, PRIMITIVES["transpose_apart"](rows))
 
 
 @contextlib.contextmanager

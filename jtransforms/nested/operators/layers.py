@@ -12,7 +12,6 @@ from jtransforms.nested.construction import as_nested_tensor, to_jagged
 from jtransforms.nested.jagged import JaggedTensor, RaggedSize
 from jtransforms.nested.mapping import broadcast_by_component, by_component, nested_like
 from jtransforms.nested.operators.pointwise import as_jagged, in_layout_of, is_packable, pointwise
-from jtransforms.nested.operators.projection import projected
 from jtransforms.nested.rows import Rows, may_be_tracked, repeat_rows, running_total
 from jtransforms.nested.strided import StridedTensor
 from jtransforms.nested.tables import derive
@@ -63,11 +62,7 @@ def _linear(call: Call) -> Any:
         return _on_strided(call, _linear)
     if bias is not None and bias.ndim > 1:
         call.refuse("with a bias of more than one dimension")
-    buffer = _factor(x, weight)
-    is_usual = bias is None or (bias.dtype is x.dtype and bias.shape == weight.shape[:1])
-    if is_usual and weight.ndim == 2 and (product := projected(buffer, weight.T)) is not None:
-        return x._with(product if bias is None else product + bias)
-    return x._with(call.but(buffer).run())
+    return x._with(call.but(_factor(x, weight)).run())
 
 
 @handles(embedding, one_hot)
@@ -173,9 +168,7 @@ def _jagged_product(left: Any, right: Any) -> Any:
         return None
     if right.ndim < rank or len(right) == 1:
         shared = right[0] if right.ndim == rank else right
-        buffer = _factor(left, shared)
-        product = projected(buffer, shared)
-        return left._with(matmul(buffer, shared) if product is None else product)
+        return left._with(matmul(_factor(left, shared), shared))
     if back != 2 or len(right) != len(left) or right.size(-1) * right.size(-2) > _SMALL_MATRIX:
         return None
     vectors = rows.masked(left._rows_first()).unsqueeze(-2)

@@ -148,6 +148,7 @@ def backward_p(
 ) -> Any:
     """Gives the gradients of the key and the value transposed, which is slow inside the loop over heads."""
     product = _product(stored)
+    over_queries = functools.partial(jnp.einsum, "...qe,...qk->...ek", precision=precision(stored))
     output, shift, total, of_output, of_total = rest
     # Without the barrier, XLA would keep the forward step's scores in place of computing them again.
     query, of_output = lax.optimization_barrier((query * scale, of_output))
@@ -158,7 +159,7 @@ def backward_p(
         seen = (..., slice(scores.shape[-1]), slice(None))
         weights = jnp.exp(scores - rows(shift))
         slopes = weights * (product(rows(of_output), value[seen].mT) - rows(common))
-        terms = product(rows(query).mT, slopes), product(rows(of_output).mT, weights)
+        terms = over_queries(rows(query), slopes), over_queries(rows(of_output), weights)
         margins = [(0, 0)] * (key.ndim - 1) + [(0, key.shape[-2] - scores.shape[-1])]
         totals = [x + jnp.pad(term, margins) for x, term in zip(totals, terms, strict=True)]
         return totals, [product(slopes, key[seen])]

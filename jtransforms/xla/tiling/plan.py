@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-import jax
+from jax.extend.core import ClosedJaxpr
 
 from jtransforms.xla import steps
 from jtransforms.xla.sealing import opened
@@ -15,10 +15,10 @@ from jtransforms.xla.steps import MOVES, Node, Step
 from jtransforms.xla.tiling.links import Cut, link
 from jtransforms.xla.tiling.running import Plan, run
 
-#: Up to about this many bytes, the C library keeps a block of memory from one call to the next.
-KEPT_BYTES = 2**25
-#: What the arrays that are alive together should take in one tile.
-TILE_BYTES = 20 * 2**20
+#: A program runs whole if the arrays that are alive together take less than this.
+KEPT_BYTES = 48 * 2**20
+#: What they should take in one tile. With less, the cores wait for each other more than they work.
+TILE_BYTES = 40 * 2**20
 #: The loop begins at the first floating-point array of this many elements. Labels and masks stay outside,
 #: so that their counts are known before it.
 LEAST_SIZE = 2**14
@@ -66,6 +66,13 @@ def _long_sizes(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(size for size in shape if size != 1))
 
 
+def _passes_on(step: Step, activations: Collection[Node], result: Node) -> bool:
+    """Return whether a result is an activation, whatever its shape: made of a weight, or of one like it."""
+    if step.name in ("dot_general", "gather"):
+        return not all(x in activations for x in step.operands)
+    return any(x in activations and x.size == result.size for x in step.operands)
+
+
 def _peak(plan: Plan, inputs: Sequence[Node]) -> int:
     """Estimate the most bytes that the steps inside hold at once, for the whole batch."""
     # Each example's gradient of a large input stays factored, and so does what is made of it.
@@ -78,6 +85,7 @@ def _peak(plan: Plan, inputs: Sequence[Node]) -> int:
         for node in filter(plan.cuts.__contains__, step.results):
             axis, first = plan.cuts[node].axis, step.operands[0]
             is_gradient = _long_sizes(node.shape[:axis] + node.shape[axis + 1 :]) in parameters
+            is_gradient &= not _passes_on(step, owners, node)
             if is_gradient or any(x in factored and x.size == node.size for x in step.operands):
                 factored.add(node)
             elif step.name in MOVES and first in owners:
@@ -118,20 +126,20 @@ def _best(inputs: list[Node], listed: list[Step], outputs: list[Node], batch: No
     return best
 
 
-def in_tiles(closed: Any) -> Any:
-    """Return a closed jaxpr that computes the same, with a loop over tiles if that pays.
+def in_tiles(jaxpr: Any) -> Callable[..., list[Any]] | None:
+    """Return a jaxpr as a loop over tiles, if that pays. It takes the constants, and then the arguments.
 
     It has lost its custom derivatives, so it is for compiling only.
     """
-    variables = (var for eqn in closed.jaxpr.eqns for var in eqn.outvars)
-    if closed.effects or 4 * sum(steps.size_of(var.aval) for var in variables) < KEPT_BYTES:
-        return closed
-    inputs, listed, outputs = steps.flatten(closed, opened)
+    variables = (var for eqn in jaxpr.eqns for var in eqn.outvars)
+    if jaxpr.effects or 4 * sum(steps.size_of(var.aval) for var in variables) < KEPT_BYTES:
+        return None
+    inputs, listed, outputs = steps.flatten(ClosedJaxpr(steps.without_constants(jaxpr), ()), opened)
     # A parameter has a result of its shape: a gradient or an update. The data is used first.
     shapes = {node.shape for node in outputs}
     used = dict.fromkeys(x for step in listed for x in step.operands if x.step is None)
     batches = [x for x in used if len(x.shape) > 1 and x.shape not in shapes]
     for batch in batches[:_CANDIDATES]:
         if (plan := _best([*used], listed, outputs, batch)) is not None:
-            return jax.make_jaxpr(functools.partial(run, plan, inputs, outputs))(*closed.in_avals)
-    return closed
+            return functools.partial(run, plan, inputs, outputs)
+    return None
