@@ -25,7 +25,7 @@ from jtransforms.xla.tiling import in_tiles
 from jtransforms.xla.tracing import is_tracing
 
 #: XLA's temporaries on a CPU come in blocks that the C library keeps from one call to the next. It maps a
-#: block of over 32 MB afresh each time.
+#: block of over 32 MB afresh each time. JAX's persistent cache cannot store a program with several blocks.
 _IN_BLOCKS = {"xla_multiheap_size_constraint_per_heap": 30 * 2**20}
 #: By default XLA starts everything as early as it can. That keeps the cores busy, and many temporaries alive.
 _FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
@@ -42,7 +42,8 @@ def _options_for(jaxpr: Any, is_tiled: bool) -> dict[str, Any]:
     is_large = any(size_of(var.aval) >= _LARGE for var in temporaries)
     if jax.default_backend() != "cpu" or not (is_large or is_tiled):
         return {}
-    return _IN_BLOCKS if is_tiled else _IN_BLOCKS | _FRUGAL
+    blocks = {} if jax.config.values["jax_compilation_cache_dir"] else _IN_BLOCKS
+    return blocks if is_tiled else blocks | _FRUGAL
 
 
 def _has_callbacks(jaxpr: Any) -> bool:

@@ -176,7 +176,7 @@ def built_for_products(listed: Sequence[Step]) -> set[Node]:
 
     It does the first for each shape that one is used in, and the second inside a transpose.
     """
-    found = set()
+    found: set[Node] = set()
     users = (step for step in listed if step.name not in MOVES)
     uses = collections.Counter(node.origin for step in users for node in step.operands)
     for step in (x for x in listed if x.name == "dot_general" and jax.device_count() == 1):

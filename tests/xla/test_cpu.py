@@ -54,3 +54,27 @@ def test_large_rows_are_reduced_as_in_numpy(shape):
 
     for got, want in zip(jt.jit(reductions)(jt, x), reductions(np, x.astype(float)), strict=True):
         np.testing.assert_allclose(got, want, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((1021, 96), (0,)),
+        ((6, 40, 1, 300), (0, 1, 2)),
+        ((12, 5, 32, 48), (0, 2)),
+        ((3, 400, 64), (1,)),
+    ],
+)
+def test_large_columns_are_summed_as_in_numpy(shape, axes):
+    x = np.random.default_rng(0).normal(3, size=shape).astype(np.float32)
+    x.flat[5], x.flat[-1] = np.inf, np.nan
+    got = jt.jit(lambda x: (x * x).sum(axes))(jt.tensor(x))
+    np.testing.assert_allclose(got, (x.astype(float) ** 2).sum(axes), 1e-6)
+
+
+@pytest.mark.parametrize("widths", [(16, 200), (200, 16), (8, 300), (100, 100)])
+def test_a_large_weight_gradient_is_numpys(widths):
+    x, g = (normal(6, 70, width) for width in widths)
+    gradient = jt.jit(jt.grad(lambda w, x, g: ((x.tanh() @ w) * g.sin()).sum()))
+    want = np.einsum("abi,abo->io", np.tanh(x.astype(float)), np.sin(g.astype(float)))
+    assert_close(gradient(jt.zeros(widths), jt.tensor(x), jt.tensor(g)), want, 1e-4)

@@ -1,4 +1,5 @@
 import random
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -167,3 +168,18 @@ def test_only_a_large_program_with_independent_examples_is_tiled(plans):
     got = jt.jit(gradient(lambda x: x))(w, x)
     assert len(plans) == 1
     assert_close(got, gradient(lambda x: x)(w.double(), x.double()), 1e-6)
+
+
+def test_a_large_program_runs_with_and_without_the_persistent_cache():
+    def loss(w, x):
+        return sum((x @ w * scale).tanh().square().mean() for scale in range(1, 5))
+
+    w, x = jt.tensor(normal(32, 32) / 5), jt.tensor(normal(64, 1024, 32))
+    want, folder = jt.grad(loss)(w.double(), x.double()), jax.config.jax_compilation_cache_dir
+    try:
+        for each in (None, folder):
+            jax.config.update("jax_compilation_cache_dir", each)
+            with warnings.catch_warnings(action="error"):  # JAX only warns when it cannot store one
+                assert_close(jt.jit(jt.grad(loss))(w, x), want, 1e-6)
+    finally:
+        jax.config.update("jax_compilation_cache_dir", folder)

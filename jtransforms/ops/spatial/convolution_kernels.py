@@ -181,6 +181,8 @@ def to_weight_p(x: jax.Array, y: jax.Array, *, window: Window, groups: int) -> j
             return taps.single_to_weight(x, y, window)
         if _is_tunable(x.shape) and taps.is_depthwise(x.shape[2], y.shape[2], window, groups):
             return taps.depthwise_to_weight(x, y, window)
+        if _is_tunable(x.shape) and groups == 1 and taps.has_long_sums(x.shape, y.shape, window):
+            return taps.dense_to_weight(x, y, window)
         if prefers_patches(x.shape, window, groups, is_to_weight=True):
             return patches.to_weight(x, y, window, groups)
         return patches.over_models(lambda x, y: _to_weight_by_xla(x, y, window, groups))(x, y)

@@ -1,7 +1,7 @@
 """Convolution as one step for each tap of the window, with the channels last, for a CPU.
 
-This suits a group for each channel, where XLA's own kernel is very slow, and windows of one tap. Arrays have
-exactly one leading dimension of models here.
+This suits a group for each channel, where XLA's own kernel is very slow, windows of one tap, and the weight
+gradients of many small models. Arrays have exactly one leading dimension of models here.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 
 from jtransforms.base.types import Shape
+from jtransforms.ops.spatial.convolution_patches import TILE_ELEMENTS
 from jtransforms.ops.spatial.windows import Window, output_size
 from jtransforms.xla.compile import precision
 
@@ -25,14 +26,21 @@ from jtransforms.xla.compile import precision
 _MOST_TAPS = 49
 
 
+def _can_loop(window: Window) -> bool:
+    is_alone = jax.device_count() == 1  # a loop would gather a sharded batch onto one device
+    return is_alone and math.prod(slide.kernel for slide in window) <= _MOST_TAPS
+
+
 def is_depthwise(channels: int, filters: int, window: Window, groups: int) -> bool:
     """Return whether each channel has one small filter of its own, and there are enough to fill a vector."""
-    is_alone = jax.device_count() == 1  # a loop would gather a sharded batch onto one device
-    return (
-        is_alone
-        and channels == filters == groups >= 8
-        and math.prod(s.kernel for s in window) <= _MOST_TAPS
-    )
+    return channels == filters == groups >= 8 and _can_loop(window)
+
+
+def has_long_sums(x: Shape, y: Shape, window: Window) -> bool:
+    """Return whether many models each fit the cache, and sum over far more windows than they have filters."""
+    models, examples, filters, *size = y
+    is_long = examples * math.prod(size) >= 4 * filters and x[2] >= 16
+    return models > 1 and is_long and math.prod(x[1:]) <= TILE_ELEMENTS and _can_loop(window)
 
 
 def _padded(x: jax.Array, window: Window, spread: Shape | None = None) -> jax.Array:
@@ -89,6 +97,19 @@ def depthwise_to_weight(x: jax.Array, y: jax.Array, window: Window) -> jax.Array
     x, y = jnp.moveaxis(x, 2, -1), jnp.moveaxis(y, 2, -1)
     w: jax.Array = model((x[0], y[0]))[None] if len(x) == 1 else lax.map(model, (x, y))
     return w.reshape(*w.shape[:2], 1, *(slide.kernel for slide in window))
+
+
+def dense_to_weight(x: jax.Array, y: jax.Array, window: Window) -> jax.Array:
+    """Correlate each model's inputs with its outputs, as one product for each tap."""
+
+    def model(pair: Any) -> jax.Array:
+        # The barrier makes the products share one transposed copy.
+        rows = lax.optimization_barrier(pair[1].reshape(-1, y.shape[2]).T)
+        seen = (tap.reshape(-1, x.shape[2]) for tap in _taps(_padded(pair[0], window), window))
+        return jnp.stack([jnp.matmul(rows, tap, precision=precision()) for tap in seen])
+
+    w = jnp.moveaxis(lax.map(model, (jnp.moveaxis(x, 2, -1), jnp.moveaxis(y, 2, -1))), 1, -1)
+    return w.reshape(*w.shape[:3], *(slide.kernel for slide in window))
 
 
 def single_to_weight(x: jax.Array, y: jax.Array, window: Window) -> jax.Array:

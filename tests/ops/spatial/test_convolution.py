@@ -135,6 +135,21 @@ def test_every_path_gives_the_values_and_derivatives_of_xlas_convolution(
     assert_close(*(jax.jit(with_derivatives, static_argnums=0)(f) for f in (ours, expected)), 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "x", "w", "options"),
+    [
+        ("conv1d", (2, 17, 40), (3, 17, 3), dict(stride=2, dilation=3, padding=1)),
+        ("conv2d", (1, 16, 9, 8), (4, 16, 3, 2), dict(stride=(1, 2), padding=(2, 0))),
+    ],
+)
+def test_per_example_gradients_of_many_channels_match_pytorch(name, x, w, options):
+    def gradients(xp, x, w):
+        loss = lambda w, x: getattr(xp, name)(x, w, **options).sin().sum()
+        return xp.func.vmap(xp.func.grad(loss), (None, 0))(w, x)
+
+    check_op(gradients, normal(3, *x), normal(*w) / 8, vmap=False, tol=1e-4)
+
+
 def _per_example_gradients(x, w):
     loss = lambda w, x: F.max_pool2d(F.conv2d(x, w), 2).square().sum()
     return jt.vmap(jt.grad(loss), (None, 0))(jt.as_tensor(w), jt.as_tensor(x)).jax()
