@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from jtransforms.base.types import Shape
-from jtransforms.ops.spatial.convolution_patches import TILE_ELEMENTS
+from jtransforms.ops.spatial.convolution_patches import TILE_ELEMENTS, map_tiles
 from jtransforms.ops.spatial.windows import Window, output_size
 from jtransforms.xla.compile import precision
 
@@ -102,13 +102,13 @@ def depthwise_to_weight(x: jax.Array, y: jax.Array, window: Window) -> jax.Array
 def dense_to_weight(x: jax.Array, y: jax.Array, window: Window) -> jax.Array:
     """Correlate each model's inputs with its outputs, as one product for each tap."""
 
-    def model(pair: Any) -> jax.Array:
+    def model(x: jax.Array, y: jax.Array) -> jax.Array:
         # The barrier makes the products share one transposed copy.
-        rows = lax.optimization_barrier(pair[1].reshape(-1, y.shape[2]).T)
-        seen = (tap.reshape(-1, x.shape[2]) for tap in _taps(_padded(pair[0], window), window))
-        return jnp.stack([jnp.matmul(rows, tap, precision=precision()) for tap in seen])
+        rows = lax.optimization_barrier(y.reshape(-1, y.shape[-1]).T)
+        seen = (tap.reshape(-1, x.shape[-1]) for tap in _taps(_padded(x, window), window))
+        return jnp.stack([jnp.matmul(rows, tap, precision=precision()) for tap in seen])[None]
 
-    w = jnp.moveaxis(lax.map(model, (jnp.moveaxis(x, 2, -1), jnp.moveaxis(y, 2, -1))), 1, -1)
+    w = jnp.moveaxis(map_tiles(model, 1, jnp.moveaxis(x, 2, -1), jnp.moveaxis(y, 2, -1)), 1, -1)
     return w.reshape(*w.shape[:3], *(slide.kernel for slide in window))
 
 
