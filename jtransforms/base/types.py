@@ -38,7 +38,6 @@ class Size(tuple[int, ...]):
     """The shape of a tensor."""
 
     __slots__ = ()
-    # Pickles name the public module.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Size, (tuple(self),)

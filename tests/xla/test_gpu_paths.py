@@ -207,6 +207,15 @@ def test_a_batch_of_jagged_attention_takes_few_steps(for_gpu):
         assert -(-count // lanes) * (length // sizes[0]) * (length // sizes[1]) <= 16
 
 
+@pytest.mark.parametrize("dtype", [jt.float16, jt.bfloat16])
+def test_a_half_convolution_on_the_cpu_of_a_gpu_machine_sums_in_single_precision(for_gpu, dtype):
+    x = jt.ones(1, 1024, 8, dtype=dtype, device="cpu")
+    y, pull = jt.vjp(F.conv1d, x, x)
+    assert_close(
+        (y.float(), pull(y / 8192)[1].float()), (np.full((1, 1, 1), 8192), np.ones(x.shape))
+    )
+
+
 def test_an_integer_convolution_needs_no_cudnn(for_gpu):
     x, w = jt.ones(1, 2, 5, 5, dtype=jt.int32), jt.ones(2, 2, 3, 3, dtype=jt.int32)
     both = lambda x, w: (F.conv2d(x, w), F.conv_transpose2d(x, w, stride=2))

@@ -118,7 +118,11 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     shapes.check_size("stack", (len(tensors), *first), dtype)
     if len(first) in (3, 4) and not all(tensor._layout.plain for tensor in tensors):
         return cat([unsqueeze(tensor, dim) for tensor in tensors], dim)  # may be channels-last
-    return apply(stack_p, *_converted(tensors, dtype), dim=dim)
+    parts = _converted(tensors, dtype)
+    if len(parts) > (most := values.MOST_JOINED):
+        runs = (parts[at : at + most] for at in range(0, len(parts), most))
+        return wrap(values.concatenate([stack_p(*map(read, run), dim=dim) for run in runs], dim))
+    return apply(stack_p, *parts, dim=dim)
 
 
 def _listed(arguments: tuple[Any, ...]) -> list[Tensor]:

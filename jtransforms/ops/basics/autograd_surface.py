@@ -55,9 +55,10 @@ def _unsupported(name: str, reason: str) -> None:
     operator(name=name)(refuse)
 
 
-for _name in ("indices", "values", "crow_indices", "col_indices", "ccol_indices", "row_indices"):
-    _unsupported(_name, "there are no sparse tensors")
-for _name in ("_indices", "_values", "to_sparse"):
+_SPARSE = (
+    "indices values crow_indices col_indices ccol_indices row_indices _indices _values to_sparse"
+)
+for _name in _SPARSE.split():
     _unsupported(_name, "there are no sparse tensors")
 for _name in ("storage", "untyped_storage", "data_ptr"):
     _unsupported(_name, "XLA owns the memory, so there is no raw storage; use .jax() or .numpy()")

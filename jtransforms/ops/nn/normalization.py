@@ -28,20 +28,9 @@ from jtransforms.tensors.storage import all_or_none
 from jtransforms.tensors.tensor import Tensor
 
 
-def _standardized(x: jax.Array, dims: Shape, eps: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Return `x` with mean 0 and variance 1 over `dims`, and the mean and variance that it had."""
-    mean = x.mean(dims, keepdims=True)
-    var = jnp.square(x - mean).mean(dims, keepdims=True)
-    return (x - mean) * jax.lax.rsqrt(var + eps), mean, var
-
-
 def _affine(x: jax.Array, weight: jax.Array | None, bias: jax.Array | None) -> jax.Array:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
-
-
-def _channel_affine(x: jax.Array, *parameters: jax.Array | None) -> jax.Array:
-    return _affine(x, *(p if p is None else along(p, 1, x.ndim) for p in parameters))
 
 
 def _by_channel(
@@ -68,7 +57,10 @@ def _by_channel(
 
 @fused("layer_norm")
 def layer_norm_p(x: jax.Array, weight: Any, bias: Any, eps: Any, *, rank: int) -> jax.Array:
-    return _affine(_standardized(x, tuple(range(-rank, 0)), eps)[0], weight, bias)
+    dims = tuple(range(-rank, 0))
+    centred = x - x.mean(dims, keepdims=True)
+    var = jnp.square(centred).mean(dims, keepdims=True)
+    return _affine(centred * jax.lax.rsqrt(var + eps), weight, bias)
 
 
 @fused("rms_norm")
@@ -102,7 +94,8 @@ def channel_norm_p(
 @fused("fixed_norm")
 def fixed_norm_p(x: jax.Array, mean: Any, var: Any, weight: Any, bias: Any, eps: Any) -> jax.Array:
     scale = _affine(jax.lax.rsqrt(var + eps), weight, None)
-    return _channel_affine(x - along(mean, 1, x.ndim), scale, bias)
+    mean, scale, bias = (p if p is None else along(p, 1, x.ndim) for p in (mean, scale, bias))
+    return _affine(x - mean, scale, bias)
 
 
 @fused("local_response_norm")

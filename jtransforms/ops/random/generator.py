@@ -71,8 +71,6 @@ def _new_state(seed: int) -> Tensor:
 class Generator:
     """A stream of random numbers. Its draws differ from those that PyTorch makes for a seed."""
 
-    # Pickles name the public module.
-
     _is_seeded = False
 
     def __init__(self, device: Any = "cpu") -> None:

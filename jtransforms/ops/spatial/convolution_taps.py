@@ -7,9 +7,7 @@ gradients of many small models. Arrays have exactly one leading dimension of mod
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -19,7 +17,7 @@ from jax import lax
 
 from jtransforms.base.types import Shape
 from jtransforms.ops.spatial.convolution_patches import TILE_ELEMENTS, map_tiles
-from jtransforms.ops.spatial.windows import Window, output_size
+from jtransforms.ops.spatial.windows import WHOLE, Window, taps_of
 from jtransforms.xla.compile import precision
 
 #: Each tap is compiled apart.
@@ -43,24 +41,9 @@ def has_long_sums(x: Shape, y: Shape, window: Window) -> bool:
     return models > 1 and is_long and math.prod(x[1:]) <= TILE_ELEMENTS and _can_loop(window)
 
 
-def _padded(x: jax.Array, window: Window, spread: Shape | None = None) -> jax.Array:
-    """Add a window's padding to an array whose channels are last."""
-    gaps = [step - 1 for step in spread or [1] * len(window)]
-    margins = [(s.before, s.after, gap) for s, gap in zip(window, gaps, strict=True)]
-    lead = [(0, 0, 0)] * (x.ndim - len(window) - 1)
-    return lax.pad(x, np.zeros((), x.dtype), [*lead, *margins, (0, 0, 0)])
-
-
-def _taps(padded: jax.Array, window: Window) -> Iterator[jax.Array]:
-    """Yield what each tap sees."""
-    size = output_size(tuple(s._replace(before=0, after=0) for s in window), padded.shape[:-1])
-    lead = padded.shape[: -len(window) - 1]
-    strides = (*[1] * len(lead), *(slide.stride for slide in window), 1)
-    for corner in itertools.product(*(range(0, s.reach, s.dilation) for s in window)):
-        ends = (at + (n - 1) * s.stride + 1 for at, n, s in zip(corner, size, window, strict=True))
-        yield lax.slice(
-            padded, (*[0] * len(lead), *corner, 0), (*lead, *ends, padded.shape[-1]), strides
-        )
+def _taps(x: jax.Array, window: Window, spread: Shape | None = None) -> list[jax.Array]:
+    """Return what each tap sees of an array whose channels are last."""
+    return taps_of(x, np.zeros((), x.dtype), (*window, WHOLE), (*(spread or ()), 1))
 
 
 def depthwise(x: jax.Array, w: jax.Array, window: Window, spread: Shape | None) -> jax.Array:
@@ -70,7 +53,7 @@ def depthwise(x: jax.Array, w: jax.Array, window: Window, spread: Shape | None) 
     # A loop keeps each example in the cache, and keeps XLA from computing the result again for each use.
     def one(pair: Any) -> jax.Array:
         model, example = pair
-        terms = map(jnp.multiply, _taps(_padded(example, window, spread), window), factors[model])
+        terms = map(jnp.multiply, _taps(example, window, spread), factors[model])
         return functools.reduce(jnp.add, terms)
 
     examples = jnp.moveaxis(x, 2, -1).reshape(-1, *x.shape[3:], x.shape[2])
@@ -83,8 +66,7 @@ def depthwise_to_weight(x: jax.Array, y: jax.Array, window: Window) -> jax.Array
 
     def add(totals: list[jax.Array], pair: Any) -> tuple[list[jax.Array], None]:
         return [
-            t + tap * pair[1]
-            for t, tap in zip(totals, _taps(_padded(pair[0], window), window), strict=True)
+            t + tap * pair[1] for t, tap in zip(totals, _taps(pair[0], window), strict=True)
         ], None
 
     def model(pair: Any) -> jax.Array:
@@ -105,7 +87,7 @@ def dense_to_weight(x: jax.Array, y: jax.Array, window: Window) -> jax.Array:
     def model(x: jax.Array, y: jax.Array) -> jax.Array:
         # The barrier makes the products share one transposed copy.
         rows = lax.optimization_barrier(y.reshape(-1, y.shape[-1]).T)
-        seen = (tap.reshape(-1, x.shape[-1]) for tap in _taps(_padded(x, window), window))
+        seen = (tap.reshape(-1, x.shape[-1]) for tap in _taps(x, window))
         return jnp.stack([jnp.matmul(rows, tap, precision=precision()) for tap in seen])[None]
 
     w = jnp.moveaxis(map_tiles(model, 1, jnp.moveaxis(x, 2, -1), jnp.moveaxis(y, 2, -1)), 1, -1)
@@ -114,7 +96,7 @@ def dense_to_weight(x: jax.Array, y: jax.Array, window: Window) -> jax.Array:
 
 def single_to_weight(x: jax.Array, y: jax.Array, window: Window) -> jax.Array:
     """Correlate each model's inputs with its outputs, for a window of one tap."""
-    (x,) = _taps(_padded(jnp.moveaxis(x, 2, -1), window), window)
+    (x,) = _taps(jnp.moveaxis(x, 2, -1), window)
     x, y = (each.reshape(len(each), -1, each.shape[-1]) for each in (x, jnp.moveaxis(y, 2, -1)))
     # XLA transposes the first operand.
     pair = (y, x) if y.shape[-1] <= x.shape[-1] else (x, y)

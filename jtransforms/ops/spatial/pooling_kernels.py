@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-import operator
 from typing import Any
 
 import jax
@@ -13,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jtransforms.base import dtypes
 from jtransforms.base.types import Shape
 from jtransforms.core.primitive import primitive
 from jtransforms.core.values import tangent_follows, widened
-from jtransforms.ops.spatial.windows import Window
+from jtransforms.ops.indexing.kernels import extreme
+from jtransforms.ops.spatial.windows import Window, taps_of
 
 #: The position of padding, which loses every tie.
 _NOWHERE = np.int32(np.iinfo(np.int32).max)
@@ -44,7 +42,7 @@ def _reduce_windows(operands: Any, initial: Any, combine: Any, window: Window, n
 
 
 def _lowest(x: jax.Array) -> Any:
-    return np.array(-np.inf if dtypes.is_inexact(x.dtype) else np.iinfo(x.dtype).min, x.dtype)
+    return np.array(extreme(x.dtype, highest=False), x.dtype)
 
 
 def _winner(left: Any, right: Any) -> tuple[jax.Array, jax.Array]:
@@ -62,21 +60,6 @@ def _adaptive_taps(old: int, new: int) -> tuple[np.ndarray[Any, Any], np.ndarray
     return np.where(taps < ends[:, None], taps, old), ends - starts
 
 
-def _taps(x: jax.Array, fill: Any, window: Window) -> list[jax.Array]:
-    """Return the first element of every window, then the second, and so on."""
-    lead = x.ndim - len(window)
-    x = lax.pad(x, fill, [(0, 0, 0)] * lead + [(s.before, s.after, 0) for s in window])
-    strides = [1] * lead + [slide.stride for slide in window]
-    spans = [
-        *x.shape[:lead],
-        *(n - s.reach + 1 for n, s in zip(x.shape[lead:], window, strict=True)),
-    ]
-    corners = itertools.product(*[[0]] * lead, *(range(0, s.reach, s.dilation) for s in window))
-    return [
-        lax.slice(x, corner, list(map(operator.add, corner, spans)), strides) for corner in corners
-    ]
-
-
 def _argmax(x: jax.Array, window: Window, size: Shape) -> jax.Array:
     rank = len(window or size)
     plane = x.shape[-rank:]
@@ -85,9 +68,9 @@ def _argmax(x: jax.Array, window: Window, size: Shape) -> jax.Array:
     initial = _lowest(x), _NOWHERE
     if window and math.prod(slide.kernel for slide in window) <= FEW_TAPS:
         # Unrolled, the comparisons are vectorised, which they are not in `reduce_window`.
-        taps = _taps(x, initial[0], window)
+        taps = taps_of(x, initial[0], window)
         places = [
-            jnp.broadcast_to(each, taps[0].shape) for each in _taps(positions, _NOWHERE, window)
+            jnp.broadcast_to(each, taps[0].shape) for each in taps_of(positions, _NOWHERE, window)
         ]
         return functools.reduce(_winner, zip(taps, places, strict=True))[1]
     if window:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import jax
 
 from jtransforms.base import shapes
 from jtransforms.base.types import Shape
@@ -35,11 +39,30 @@ class Slide(NamedTuple):
 
 #: One slide for each of the last dimensions.
 Window = tuple[Slide, ...]
+#: The slide that leaves a dimension as it is.
+WHOLE = Slide(1, 1, 1, 0, 0)
 
 
 def output_size(window: Window, shape: Sequence[int]) -> Shape:
     """Return the number of windows along each of the last dimensions of `shape`."""
     return tuple(s.places(n) for s, n in zip(window, shape[-len(window) :], strict=True))
+
+
+def taps_of(x: jax.Array, fill: Any, window: Window, spread: Shape = ()) -> list[jax.Array]:
+    """Inside a kernel, return the first element of every window, then the second, and so on.
+
+    `spread` moves the elements of each of those dimensions so far apart first.
+    """
+    slides = (WHOLE,) * (x.ndim - len(window)) + window
+    steps = (1,) * (x.ndim - len(spread)) + spread
+    x = jax.lax.pad(
+        x, fill, [(s.before, s.after, n - 1) for s, n in zip(slides, steps, strict=True)]
+    )
+    spans = [size - s.reach + 1 for size, s in zip(x.shape, slides, strict=True)]
+    return [
+        jax.lax.slice(x, corner, [*map(operator.add, corner, spans)], [s.stride for s in slides])
+        for corner in itertools.product(*(range(0, s.reach, s.dilation) for s in slides))
+    ]
 
 
 def per_dim(name: str, what: str, given: Any, rank: int, least: int = 1) -> Shape:

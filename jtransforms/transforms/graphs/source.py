@@ -117,7 +117,10 @@ def call(
 ) -> str:
     """Return the expression for a call."""
     parts = [spell(argument, other) for argument in args]
-    parts += [f"{name}={spell(argument, other)}" for name, argument in kwargs.items()]
+    for name, argument in kwargs.items():
+        text = spell(argument, other)
+        is_plain = name.isidentifier() and not keyword.iskeyword(name)
+        parts.append(f"{name}={text}" if is_plain else f"**{{{name!r}: {text}}}")
     return f"{function}({', '.join(parts)})"
 
 

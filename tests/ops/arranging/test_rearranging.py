@@ -141,3 +141,7 @@ def test_a_shift_may_be_traced_or_batched():
     x, shifts = np.arange(6).reshape(2, 3), [-4, 1]
     rolled = jt.jit(jt.vmap(lambda shift: jt.roll(x, (1, shift), (0, 1))))(jt.tensor(shifts))
     assert rolled.tolist() == [np.roll(x, (1, shift), (0, 1)).tolist() for shift in shifts]
+
+
+def test_a_long_stack_and_its_derivatives():
+    check_op(lambda xp, a: xp.stack([a * n for n in range(70)], 1), A)

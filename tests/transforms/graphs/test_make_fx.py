@@ -152,3 +152,8 @@ def test_a_graph_knows_the_offset_and_strides_that_its_function_asks_for(wrap):
         jt.make_fx(wrap(lambda r: r.as_strided((2,), (1,), 0)))(x[1])
     with pytest.raises(RuntimeError, match="with strides"):
         jt.make_fx(wrap(lambda r: r + r.stride(0)))(x[:, :4].clone())(x[:, :4])
+
+
+def test_an_argument_that_is_named_like_a_keyword():
+    graph = jt.make_fx(lambda x: x.clone().uniform_(**{"from": 0.5}))(jt.zeros(100))
+    assert graph(jt.zeros(100)).min() >= 0.5
