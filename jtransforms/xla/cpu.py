@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,18 @@ _MISCOMPILES_REDUCTIONS = JAXLIB < (0, 12, 1)
 #: value comes from the same buffer (openxla/xla#49176).
 _MISCOMPILES_WRITES = JAXLIB < (0, 12, 2)
 
-#: Each reduction's neutral element, and its step in a spelling that the library does not recognise.
-_DISGUISES: dict[str, tuple[float, Callable[[Any, Any], Any]]] = {
-    "reduce_sum": (0, lambda a, b: a - (-b)),
-    "reduce_max": (-math.inf, lambda a, b: lax.select(a != a, a, lax.max(a, b))),
-    "reduce_min": (math.inf, lambda a, b: lax.select(a != a, a, lax.min(a, b))),
+
+class _Reduction(NamedTuple):
+    neutral: float
+    combine: Callable[[Any, Any], Any]
+    #: The same, in a spelling that the library does not recognise.
+    disguised: Callable[[Any, Any], Any]
+
+
+_REDUCTIONS = {
+    "reduce_sum": _Reduction(0, lax.add, lambda a, b: a - (-b)),
+    "reduce_max": _Reduction(-math.inf, lax.max, lambda a, b: lax.select(a != a, a, lax.max(a, b))),
+    "reduce_min": _Reduction(math.inf, lax.min, lambda a, b: lax.select(a != a, a, lax.min(a, b))),
 }
 
 
@@ -78,11 +85,11 @@ def _folded(step: Step, x: Any) -> Any:
 
 
 def _first_run(step: Step) -> int:
-    """Return into how many parts a large sum of rows cuts them, to add those first, or else 0.
+    """Return into how many parts a large reduction of rows cuts them, to combine those first, or else 0.
 
     XLA builds the whole operand of a long reduction, and fuses the making of it into a short one.
     """
-    (x,), axes = step.operands, step.eqn.params["axes"] if step.name == "reduce_sum" else ()
+    (x,), axes = step.operands, step.eqn.params.get("axes", ())
     if x.size < _LEAST_FOLDED or len(x.shape) - 1 not in axes or jax.device_count() > 1:
         return 0
     return next((n for n in (16, 8, 4) if x.shape[-1] % n == 0 and x.shape[-1] >= 16 * n), 0)
@@ -91,7 +98,7 @@ def _first_run(step: Step) -> int:
 def reduced(step: Step, operands: Sequence[Any], has_options: bool) -> Any:
     """Return the result of a reduction that XLA would get wrong, and `None` for any other step."""
     name, params = step.name.replace("_window", ""), step.eqn.params
-    if name not in _DISGUISES or not step.results[0].is_inexact:
+    if name not in _REDUCTIONS or not step.results[0].is_inexact:
         return None
     (x,), axes = operands, params.get("axes")
     if step.name == "reduce_sum":
@@ -103,14 +110,15 @@ def reduced(step: Step, operands: Sequence[Any], has_options: bool) -> Any:
     is_disguised = _MISCOMPILES_REDUCTIONS and not has_options and not jnp.iscomplexobj(x)
     if len(stages) == 1 and not is_disguised and x is operands[0]:
         return None
-    (neutral, combine), wide = _DISGUISES[name], jnp.promote_types(x.dtype, jnp.float32)
+    reduction, wide = _REDUCTIONS[name], jnp.promote_types(x.dtype, jnp.float32)
+    combine = reduction.disguised if is_disguised else reduction.combine
     with step.eqn.ctx.manager:
-        x, start = lax.convert_element_type(x, wide), np.asarray(neutral, wide)
+        x, start = lax.convert_element_type(x, wide), np.asarray(reduction.neutral, wide)
         for stage in stages:
             if stage is None:
                 x = lax.reduce_window(x, start, combine, **params)
             else:
-                x = lax.reduce(x, start, combine if is_disguised else lax.add, sorted(stage))
+                x = lax.reduce(x, start, combine, sorted(stage))
             x = lax.optimization_barrier(x)
         return x.astype(step.results[0].aval.dtype)
 
