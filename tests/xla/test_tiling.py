@@ -183,3 +183,13 @@ def test_a_large_program_runs_with_and_without_the_persistent_cache():
                 assert_close(jt.jit(jt.grad(loss))(w, x), want, 1e-6)
     finally:
         jax.config.update("jax_compilation_cache_dir", folder)
+
+
+def test_gradients_that_stay_factored_are_no_reason_for_tiles(plans):
+    def clipped(w, x):
+        g = jt.grad(lambda w: F.linear(x, w).tanh().sum())(w)
+        return g / g.norm().clamp(min=1.0)
+
+    w, x = normal(300, 512) / 20, normal(256, 512)
+    jt.jit(lambda w, x: jt.vmap(clipped, (None, 0))(w, x).sum(0))(w, x)
+    assert not plans

@@ -21,7 +21,7 @@ from jtransforms.core.primitive import primitive
 from jtransforms.core.values import widened
 from jtransforms.ops.spatial import convolution_patches as patches
 from jtransforms.ops.spatial import convolution_taps as taps
-from jtransforms.ops.spatial.windows import Slide, Window, output_size
+from jtransforms.ops.spatial.windows import Slide, Window, is_padded, output_size
 from jtransforms.xla.compile import precision
 
 #: With more elements than this, one example's patches are too far from fitting in the cache.
@@ -91,11 +91,10 @@ def prefers_patches(x: Shape, window: Window, groups: int, is_to_weight: bool) -
     if is_to_weight:
         return models > 1 or groups > 1
     is_depthwise = channels == groups > 1
-    is_padded = any(slide.before or slide.after for slide in window)
     return (
         is_depthwise
         or (
-            not is_padded
+            not is_padded(window)
             and examples * elements > _MAX_UNTILED_ELEMENTS
             and jax.device_count() == 1
         )

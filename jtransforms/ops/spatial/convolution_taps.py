@@ -17,7 +17,7 @@ from jax import lax
 
 from jtransforms.base.types import Shape
 from jtransforms.ops.spatial.convolution_patches import TILE_ELEMENTS, map_tiles
-from jtransforms.ops.spatial.windows import WHOLE, Window, taps_of
+from jtransforms.ops.spatial.windows import WHOLE, Window, is_padded, taps_of
 from jtransforms.xla.compile import precision
 
 #: Each tap is compiled apart.
@@ -38,7 +38,9 @@ def has_long_sums(x: Shape, y: Shape, window: Window) -> bool:
     """Return whether many models each fit the cache, and sum over far more windows than they have filters."""
     models, examples, filters, *size = y
     is_long = examples * math.prod(size) >= 4 * filters and x[2] >= 16
-    return models > 1 and is_long and math.prod(x[1:]) <= TILE_ELEMENTS and _can_loop(window)
+    is_small = models > 1 and math.prod(x[1:]) <= TILE_ELEMENTS
+    # Without padding, the forward step may take patches, whose channels come first.
+    return is_long and is_small and is_padded(window) and _can_loop(window)
 
 
 def _taps(x: jax.Array, window: Window, spread: Shape | None = None) -> list[jax.Array]:

@@ -48,6 +48,11 @@ def output_size(window: Window, shape: Sequence[int]) -> Shape:
     return tuple(s.places(n) for s, n in zip(window, shape[-len(window) :], strict=True))
 
 
+def is_padded(window: Window) -> bool:
+    """Return whether a window adds to its input, or crops it."""
+    return any(slide.before or slide.after for slide in window)
+
+
 def taps_of(x: jax.Array, fill: Any, window: Window, spread: Shape = ()) -> list[jax.Array]:
     """Inside a kernel, return the first element of every window, then the second, and so on.
 

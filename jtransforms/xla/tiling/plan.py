@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr
 from jtransforms.xla import steps
 from jtransforms.xla.sealing import opened
 from jtransforms.xla.steps import MOVES, Node, Step
-from jtransforms.xla.tiling.links import Cut, link
+from jtransforms.xla.tiling.links import Cut, Link, link
 from jtransforms.xla.tiling.running import Plan, run
 
 #: A program runs whole if the arrays that are alive together take less than this.
@@ -66,10 +66,10 @@ def _long_sizes(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(size for size in shape if size != 1))
 
 
-def _passes_on(step: Step, activations: Collection[Node], result: Node) -> bool:
+def _passes_on(step: Step, found: Link, activations: Collection[Node], result: Node) -> bool:
     """Return whether a result is an activation, whatever its shape: made of a weight, or of one like it."""
     if step.name in ("dot_general", "gather"):
-        return not all(x in activations for x in step.operands)
+        return None in found.operands
     return any(x in activations and x.size == result.size for x in step.operands)
 
 
@@ -80,12 +80,12 @@ def _peak(plan: Plan, inputs: Sequence[Node]) -> int:
     factored: set[Node] = set()
     owners: dict[Node, Node] = {}
     ends: dict[Node, int] = {}
-    for time, step in enumerate(plan.inside):
+    for time, (step, found) in enumerate(plan.inside.items()):
         ends.update((owners[x], time) for x in step.operands if x in owners)
         for node in filter(plan.cuts.__contains__, step.results):
             axis, first = plan.cuts[node].axis, step.operands[0]
             is_gradient = _long_sizes(node.shape[:axis] + node.shape[axis + 1 :]) in parameters
-            is_gradient &= not _passes_on(step, owners, node)
+            is_gradient &= not _passes_on(step, found, owners, node)
             if is_gradient or any(x in factored and x.size == node.size for x in step.operands):
                 factored.add(node)
             elif step.name in MOVES and first in owners:
