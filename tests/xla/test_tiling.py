@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.compilation_cache import compilation_cache
 
 import jtransforms as jt
 import jtransforms.nn.functional as F
@@ -171,6 +172,10 @@ def test_only_a_large_program_with_independent_examples_is_tiled(plans):
 
 
 def test_a_large_program_runs_with_and_without_the_persistent_cache():
+    def use_cache(folder):
+        jax.config.update("jax_compilation_cache_dir", folder)
+        compilation_cache.reset_cache()
+
     def loss(w, x):
         return sum((x @ w * scale).tanh().square().mean() for scale in range(1, 5))
 
@@ -178,11 +183,11 @@ def test_a_large_program_runs_with_and_without_the_persistent_cache():
     want, folder = jt.grad(loss)(w.double(), x.double()), jax.config.jax_compilation_cache_dir
     try:
         for each in (None, folder):
-            jax.config.update("jax_compilation_cache_dir", each)
+            use_cache(each)
             with warnings.catch_warnings(action="error"):  # JAX only warns when it cannot store one
                 assert_close(jt.jit(jt.grad(loss))(w, x), want, 1e-6)
     finally:
-        jax.config.update("jax_compilation_cache_dir", folder)
+        use_cache(folder)
 
 
 def test_gradients_that_stay_factored_are_no_reason_for_tiles(plans):
