@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
-from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
 
 from jtransforms.base.types import Value
 from jtransforms.core.provenance import run_noted
@@ -22,28 +22,33 @@ from jtransforms.xla.placement import has_many_places
 from jtransforms.xla.sealing import traced
 from jtransforms.xla.steps import MOVES, size_of
 from jtransforms.xla.tiling import in_tiles
-from jtransforms.xla.tracing import is_tracing
+from jtransforms.xla.tracing import is_tracing, x64
 
-#: XLA's temporaries on a CPU come in blocks that the C library keeps from one call to the next. It maps a
-#: block of over 32 MB afresh each time. JAX's persistent cache cannot store a program with several blocks.
-_IN_BLOCKS = {"xla_multiheap_size_constraint_per_heap": 30 * 2**20}
+#: The C library keeps a block of this many bytes from one call to the next, and maps a larger one afresh.
+_BLOCK = 30 * 2**20
 #: By default XLA starts everything as early as it can. That keeps the cores busy, and many temporaries alive.
-_FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_FRUGAL: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 #: One temporary of this many elements makes a program large.
 _LARGE = 2**20
 _NO_NEW_BUFFER = MOVES | {"dynamic_update_slice", "scatter"}
 
 
-def _options_for(jaxpr: Any, is_tiled: bool) -> dict[str, Any]:
-    """Return the compiler's options for a program that is not part of another."""
+def _is_large(jaxpr: Any) -> bool:
     results = set(map(id, jaxpr.outvars))
     computed = (eqn for eqn in jaxpr.eqns if eqn.primitive.name not in _NO_NEW_BUFFER)
     temporaries = (var for eqn in computed for var in eqn.outvars if id(var) not in results)
-    is_large = any(size_of(var.aval) >= _LARGE for var in temporaries)
-    if jax.default_backend() != "cpu" or not (is_large or is_tiled):
-        return {}
-    blocks = {} if jax.config.values["jax_compilation_cache_dir"] else _IN_BLOCKS
-    return blocks if is_tiled else blocks | _FRUGAL
+    return any(size_of(var.aval) >= _LARGE for var in temporaries)
+
+
+def _fits_blocks(jaxpr: Any) -> bool:
+    """Return whether each array fits a block. XLA prints a warning for one that does not."""
+    used = {id(var) for eqn in jaxpr.eqns for var in eqn.invars}.union(map(id, jaxpr.outvars))
+    made = (var for eqn in jaxpr.eqns for var in eqn.outvars if id(var) in used)
+    avals = (var.aval for var in made if size_of(var.aval) > 1)  # a token has no dtype
+    inner = (body for eqn in jaxpr.eqns for body in jaxprs_in_params(eqn.params))
+    # A CPU widens the narrower types to compute.
+    fits = all(size_of(aval) * max(aval.dtype.itemsize, 4) <= _BLOCK for aval in avals)
+    return fits and all(map(_fits_blocks, inner))
 
 
 def _has_callbacks(jaxpr: Any) -> bool:
@@ -95,6 +100,7 @@ class Executable:
         self.closed_over = [x for _, x in self._constants if isinstance(x, Tracer)]
         #: Whether it calls back into Python, which may raise, or wait for another thread.
         self.has_callbacks = _has_callbacks(closed.jaxpr)
+        self._types = list(map(jax.typeof, region.leaves))
         self._retreat, self._device = retreat, region.accelerator
         self._compiled: dict[tuple[tuple[int, ...], bool], Compiled] = {}
 
@@ -126,28 +132,43 @@ class Executable:
         ]
         return ClosedJaxpr(self._jaxpr, constants), leaves[: len(self._jaxpr.invars)]
 
+    def _rewritten(self, tiled: Callable[..., Any] | None, *leaves: Value) -> list[Value]:
+        closed, explicit = self._closed(leaves, ())
+        if tiled is not None:
+            closed = jax.make_jaxpr(functools.partial(tiled, *closed.consts))(*explicit)
+        return factored(closed)(*explicit)
+
+    def _tuned(self, is_alone: bool) -> tuple[Callable[..., list[Value]], dict[str, Any]]:
+        """Return the function to compile, and the compiler's options for it."""
+        is_local = is_alone and not has_many_places()
+        tiled = in_tiles(self._jaxpr) if is_local else None
+        compute = functools.partial(self._rewritten, tiled)
+        if jax.default_backend() != "cpu" or not (tiled or _is_large(self._jaxpr)):
+            return compute, {}
+        options = {} if tiled else _FRUGAL
+        # JAX's persistent cache cannot store a program with several blocks.
+        if not is_local or jax.config.values["jax_compilation_cache_dir"]:
+            return compute, options
+        with x64():
+            whole, _ = traced(compute, *self._types)
+        blocks = {"xla_multiheap_size_constraint_per_heap": _BLOCK}
+        return jaxpr_as_fun(whole), options | (blocks if _fits_blocks(whole.jaxpr) else {})
+
     def compiled(self, donated: tuple[int, ...] = ()) -> Compiled:
         """Return the jitted function, which reuses the buffers at the `donated` places."""
         key = donated, (is_alone := not is_tracing())
         if key not in self._compiled:
-            tiled = in_tiles(self._jaxpr) if is_alone and not has_many_places() else None
+            compute, options = self._tuned(is_alone)
 
             def pure(*leaves: Value) -> list[Value]:
-                closed, explicit = self._closed(leaves, ())
-                if tiled is not None:
-                    closed = jax.make_jaxpr(functools.partial(tiled, *closed.consts))(*explicit)
                 if self._retreat is None or not (donated or self.has_callbacks):
-                    return factored(closed)(*explicit)
-                whole, _ = traced(lambda: factored(closed)(*explicit))
+                    return compute(*leaves)
+                whole, _ = traced(lambda: compute(*leaves))
                 kept = {at: leaves[place] for at, place in self._retreat.kept if donated}
                 return _unless_missed(whole, self._retreat.verdict, kept)
 
             pure.__name__ = self._name
             self._compiled[key] = Compiled(
-                pure,
-                _options_for(self._jaxpr, tiled is not None),
-                is_kernel=False,
-                donated=donated,
-                device=self._device,
+                pure, options, is_kernel=False, donated=donated, device=self._device
             )
         return self._compiled[key]

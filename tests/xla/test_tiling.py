@@ -1,5 +1,4 @@
 import random
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -171,23 +170,32 @@ def test_only_a_large_program_with_independent_examples_is_tiled(plans):
     assert_close(got, gradient(lambda x: x)(w.double(), x.double()), 1e-6)
 
 
-def test_a_large_program_runs_with_and_without_the_persistent_cache():
-    def use_cache(folder):
+@pytest.fixture(params=[False, True])
+def any_cache(request):
+    """Run without JAX's persistent cache, and with it."""
+
+    def use(folder):
         jax.config.update("jax_compilation_cache_dir", folder)
         compilation_cache.reset_cache()
 
-    def loss(w, x):
-        return sum((x @ w * scale).tanh().square().mean() for scale in range(1, 5))
+    folder = jax.config.jax_compilation_cache_dir
+    use(folder if request.param else None)
+    yield
+    use(folder)
 
-    w, x = jt.tensor(normal(32, 32) / 5), jt.tensor(normal(64, 1024, 32))
-    want, folder = jt.grad(loss)(w.double(), x.double()), jax.config.jax_compilation_cache_dir
-    try:
-        for each in (None, folder):
-            use_cache(each)
-            with warnings.catch_warnings(action="error"):  # JAX only warns when it cannot store one
-                assert_close(jt.jit(jt.grad(loss))(w, x), want, 1e-6)
-    finally:
-        use_cache(folder)
+
+@pytest.mark.filterwarnings("error")  # JAX only warns when it cannot store a program
+@pytest.mark.parametrize("shape", [(64, 1024, 32), (1, 2**18, 32)])
+def test_a_large_program_compiles_in_silence(any_cache, capfd, shape):
+    def step(w, x):
+        loss = lambda w: sum((x @ w * scale).tanh().square().mean() for scale in range(1, 5))
+        w -= jt.grad(loss)(w)
+        return w
+
+    w, x = jt.tensor(normal(32, 32) / 5), jt.tensor(normal(*shape))
+    want = step(w.double(), x.double())
+    assert_close(jt.jit(step)(w, x), want, 1e-6)
+    assert not capfd.readouterr().err
 
 
 def test_gradients_that_stay_factored_are_no_reason_for_tiles(plans):
