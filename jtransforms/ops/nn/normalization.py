@@ -94,8 +94,8 @@ def channel_norm_p(
 @fused("fixed_norm")
 def fixed_norm_p(x: jax.Array, mean: Any, var: Any, weight: Any, bias: Any, eps: Any) -> jax.Array:
     scale = _affine(jax.lax.rsqrt(var + eps), weight, None)
-    mean, scale, bias = (p if p is None else along(p, 1, x.ndim) for p in (mean, scale, bias))
-    return _affine(x - mean, scale, bias)
+    shift = None if bias is None else along(bias, 1, x.ndim)
+    return _affine(x - along(mean, 1, x.ndim), along(scale, 1, x.ndim), shift)
 
 
 @fused("local_response_norm")
